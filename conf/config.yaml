@@ -1,0 +1,43 @@
+defaults:
+  - _self_
+  - loss: a3c
+  - env: gymnasium
+  - model: auto
+  - optimizer: adam
+  - schedule: linear
+  - exploration: sample
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: default
+
+name: run
+seed: 0
+total_steps: 250_000  # real env steps, over all workers
+resume: null          # a run directory to continue in place
+init_from: null       # a run directory whose policy starts this run
+
+eval:
+  every: null         # env steps; null: a tenth of the run; 0: only at the end
+  episodes: 10
+  max_steps: 30_000   # cuts an episode that would never end
+  video: false        # adds a clip of each evaluation to TensorBoard
+checkpoint:
+  every: null         # env steps; null: a tenth of the run, or 5 minutes; 0: only at the end
+log_every: null       # env steps; null: a hundredth of the run, or 10 seconds
+
+device: auto
+threads: auto         # per process
+compile: auto         # true: always compile; false: plain eager torch
+engine: local
+hooks: null           # a subclass of torchpolicy.Hooks: +hooks._target_=my_module.MyHooks
+
+hydra:
+  output_subdir: null  # written by the run, once it knows that it overwrites no other run
+  job:
+    name: train
+    chdir: false
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${name}-${unique_id:}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${name}-${unique_id:}
+    subdir: ${hydra.job.num}

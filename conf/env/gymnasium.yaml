@@ -1,0 +1,7 @@
+id: CartPole-v1     # any Gymnasium id; module:Id imports the module first
+kwargs: {}          # for gymnasium.make: +env.kwargs.NAME=VALUE
+wrappers: []        # innermost first: [{_target_: module.Wrapper, argument: 1}]
+backend: auto       # sync: in process; async: in subprocesses
+action_masks: true  # obey the env's invalid-action masks, if it has any
+reward_clip: null   # learn from rewards clipped to this size; returns are reported unclipped
+log_info: []        # keys of an episode's last info, logged as episode/KEY

@@ -1,0 +1,17 @@
+# @package _global_
+loss:
+  _target_: torchpolicy.losses.actor_critic
+  algorithm: a2c
+  gamma: 0.99
+  gae_lambda: 0.95
+  value_coeff: 0.5
+  entropy_coeff: 0.0
+  normalize_advantages: false
+env:
+  num_envs: 8
+rollout_length: 5
+minibatch_size: null  # the whole rollout
+epochs: 1
+optimizer:
+  lr: 1e-3
+grad_clip: 0.5

@@ -1,0 +1,16 @@
+# @package _global_
+loss:
+  _target_: torchpolicy.losses.actor_critic
+  algorithm: a3c
+  gamma: 0.99
+  gae_lambda: 0.95
+  value_coeff: 0.5
+  entropy_coeff: 0.0
+  normalize_advantages: false
+workers: 2
+env:
+  num_envs: 8  # per worker
+rollout_length: 5
+optimizer:
+  lr: 1e-3
+grad_clip: 0.5

@@ -1,0 +1,19 @@
+# @package _global_
+loss:
+  _target_: torchpolicy.losses.ppo
+  algorithm: ppo
+  gamma: 0.99
+  gae_lambda: 0.95
+  clip: 0.2
+  target_kl: null  # ends an iteration's epochs once the KL passes 1.5 times this
+  value_coeff: 0.5
+  entropy_coeff: 0.0
+  normalize_advantages: true
+env:
+  num_envs: 8
+rollout_length: 128
+minibatch_size: 128
+epochs: 10
+optimizer:
+  lr: 5e-4
+grad_clip: 0.5

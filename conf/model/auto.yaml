@@ -1,0 +1,10 @@
+_target_: torchpolicy.models.ActorCritic
+encoder: auto       # a CNN for each image; every other observation is flattened
+hidden: [64, 64]    # of the actor, and of the critic
+activation: tanh    # tanh, relu, elu or silu
+normalize_observations: true
+normalize_values: true
+prev_action: false  # the previous action as an input
+prev_reward: false
+init_log_std: 0.0   # of continuous actions, where the bounds are -1 and 1
+distribution: null  # replaces the Gaussian: +model.distribution._target_=my_module.Beta

@@ -1,0 +1,27 @@
+"""Fast reinforcement learning on any Gymnasium environment."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchpolicy.api import load, train
+    from torchpolicy.errors import UserError
+    from torchpolicy.hooks import Hooks
+    from torchpolicy.policy import TorchPolicy
+
+__all__ = ["Hooks", "TorchPolicy", "UserError", "load", "train"]
+
+_HOMES = {
+    "Hooks": "hooks",
+    "TorchPolicy": "policy",
+    "UserError": "errors",
+    "load": "api",
+    "train": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that env subprocesses and `--help` never pay for importing torch.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

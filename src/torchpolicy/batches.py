@@ -1,0 +1,173 @@
+"""What callers pass to a policy, checked and turned into the network's named arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchpolicy.errors import UserError
+from torchpolicy.network import Network
+from torchpolicy.spaces.checks import Checker, Fault, first_non_finite
+from torchpolicy.spaces.leaves import Arrays, Leaves
+from torchpolicy.spaces.masks import MASK
+
+Shape = tuple[int, ...]
+_INPUTS = ("obs", "state", "episode_start", "action_mask", "prev_actions", "prev_rewards")
+
+
+class BatchReader:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._obs_checker, self._action_checker = Checker(network.obs), Checker(network.actions)
+
+    def for_acting(self, given: Mapping[str, Any]) -> Arrays:
+        arrays, leading = self._inputs(given, axes=1)
+        self._check_inputs(arrays)
+        return arrays | self._state(given.get("state"), leading[0])
+
+    def for_learning(self, batch: Mapping[str, Any]) -> Arrays:
+        """Sequences are laid end to end, and `rows` and `keep` say how (see `Objective`)."""
+        network = self._network
+        for name in {"obs", "actions"} - set(batch):
+            raise UserError(f"the batch needs '{name}', but has {', '.join(batch)}.")
+        arrays, leading = self._inputs(batch, axes=2 if network.state_inputs else 1)
+        # As wide as can be: an unclipped action may lie outside the range of its space's dtype.
+        arrays |= _leaves("actions", network.actions, batch["actions"], leading, np.float64)
+        for name in set(batch) - {*_INPUTS, "actions", "valid"}:
+            column = to_numpy(name, batch[name])
+            if name in ("advantages", "returns", "logp"):
+                column = _column(name, column, leading, np.float32)
+            elif column.shape[: len(leading)] != leading:
+                raise UserError(f"{name} has shape {column.shape}, but must start with {leading}.")
+            arrays[name] = column.astype(np.float32) if column.dtype.kind == "f" else column
+        arrays = {k: x.reshape(-1, *x.shape[len(leading) :]) for k, x in sorted(arrays.items())}
+
+        layout = {}
+        if batch.get("valid") is not None:
+            valid = _column("valid", batch["valid"], leading, np.bool_)
+            if not valid.any() or (valid.ndim == 2 and (valid[:, 1:] > valid[:, :-1]).any()):
+                raise UserError("`valid` needs a true entry, and padding must end a sequence.")
+            layout["keep"] = keep = np.flatnonzero(valid)
+            # Padding may hold anything, NaN too; a copy of a real row is harmless.
+            source = np.where(valid.ravel(), np.arange(valid.size), keep[0])
+            arrays = {name: array[source] for name, array in arrays.items()}
+        self._check_inputs(arrays)
+        _refuse(self._action_checker.first_fault(arrays))
+        for name in arrays.keys() & {"advantages", "returns", "logp"}:
+            _refuse(first_non_finite(name, arrays[name]))
+        if network.state_inputs:
+            layout["rows"] = np.arange(np.prod(leading)).reshape(leading)
+            state = self._state(batch.get("state"), leading[0])
+            arrays |= {name: array.repeat(leading[1], axis=0) for name, array in state.items()}
+        actions = {name: torch.tensor(arrays[name]) for name in network.actions}
+        samples = network.distribution.from_env(actions, "action")
+        arrays = {name: array for name, array in arrays.items() if name not in actions}
+        return arrays | {name: sample.numpy() for name, sample in samples.items()} | layout
+
+    def _inputs(self, given: Mapping[str, Any], axes: int) -> tuple[Arrays, Shape]:
+        network = self._network
+        arrays = _leaves("obs", network.obs, given["obs"], axes)
+        leading = next(iter(arrays.values())).shape[:axes]
+        if (mask := given.get(MASK)) is not None:
+            arrays[MASK] = network.masks.flatten(mask, *leading)
+        if "episode_start" not in network.env_inputs:
+            return arrays, leading
+
+        def previous(name: str) -> Any:
+            if given.get(name) is None and (given.get("state") is not None or axes == 2):
+                raise UserError(f"this policy was trained with model.{name[:-1]}: pass {name}.")
+            return given.get(name)
+
+        starts = given.get("episode_start")
+        starts = np.zeros(leading) if starts is None else starts
+        arrays["episode_start"] = _column("episode_start", starts, leading, np.bool_)
+        if (encoder := network.previous_action) is not None:
+            if (actions := previous("prev_actions")) is None:
+                arrays |= encoder.initial(leading[0])
+            else:
+                arrays |= _leaves("prev_actions", encoder.leaves, actions, leading)
+        if network.config.prev_reward:
+            rewards = previous("prev_rewards")
+            rewards = np.zeros(leading) if rewards is None else rewards
+            arrays["prev_reward"] = _column("prev_rewards", rewards, leading, np.float32)
+        return arrays, leading
+
+    def _check_inputs(self, arrays: Arrays) -> None:
+        _refuse(self._obs_checker.first_fault(arrays))
+        if (row := self._network.masks.first_empty_row(arrays)) is not None:
+            raise UserError(f"the action mask of row {row} allows no action.")
+
+    def _state(self, state: Any, rows: int) -> Arrays:
+        if state is None:
+            return self._network.initial_state(rows)
+        wanted = [(rows, size) for size in self._network.model.state_sizes]
+        arrays = [to_numpy("state", each).astype(np.float32, copy=False) for each in state]
+        if [array.shape for array in arrays] != wanted:
+            raise UserError(
+                f"the state has shapes {[array.shape for array in arrays]}, but needs {wanted}.\n"
+                "Pass the state that compute_actions returned, or None to start episodes."
+            )
+        return dict(zip(self._network.state_inputs, arrays, strict=True))
+
+
+def to_numpy(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        value = value.float() if value.dtype == torch.bfloat16 else value
+        return np.asarray(value.numpy())
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise UserError(f"{name} is not an array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise UserError(f"{name} must be an array of numbers, not {type(value).__name__}.")
+    return array
+
+
+def _leaves(
+    what: str, leaves: Leaves, value: Any, leading: int | Shape, dtype: Any = None
+) -> Arrays:
+    """`leading` is the batch's shape, or how many axes it has."""
+    arrays = {}
+    for name, leaf in leaves.items():
+        try:
+            array = to_numpy(name, leaf.pick(value))
+        except (KeyError, IndexError, TypeError):
+            raise UserError(f"{what} lacks {name}; it must be a batch of {leaves.space}.") from None
+        if isinstance(leading, int):
+            leading = array.shape[:leading] if array.ndim >= leading else (0,) * leading
+        if array.shape != leading + leaf.shape or not array.size:
+            axes = ", ".join(map(str, [*["batch", "steps"][: len(leading)], *leaf.shape]))
+            raise UserError(
+                f"{name} has shape {array.shape}, but needs ({axes}), with the same batch in "
+                "every array.\nFor a single observation, add an axis: obs[None]."
+            )
+        if (
+            array.dtype.kind == "f"
+            and leaf.dtype.kind != "f"
+            and (dtype is None or _discrete(leaf))
+        ):
+            if (np.isfinite(array) & (array != array.round())).any():
+                raise UserError(f"{name} holds fractions, but its space is {leaf.space}.")
+            array = np.nan_to_num(
+                array, nan=-(2**30)
+            )  # fails the range check, unless it is padding
+        arrays[name] = array.astype(dtype or leaf.dtype, copy=False)
+    return arrays
+
+
+def _discrete(leaf: Any) -> bool:
+    return not hasattr(leaf.space, "low")
+
+
+def _column(name: str, value: Any, leading: Shape, dtype: Any) -> np.ndarray:
+    array = to_numpy(name, value)
+    if array.shape not in (leading, (*leading, 1)):
+        raise UserError(f"{name} has shape {array.shape}, but needs {leading}.")
+    return array.reshape(leading).astype(dtype, copy=False)
+
+
+def _refuse(fault: Fault | None) -> None:
+    if fault is not None:
+        raise UserError(f"{fault.name} holds {fault.what} in row {fault.row}.")

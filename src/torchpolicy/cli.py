@@ -1,0 +1,53 @@
+"""The `torchpolicy` command."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from torchpolicy.errors import Interrupted, UserError
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if os.getcwd() not in sys.path:  # users' envs, models and losses live where they work
+        sys.path.append(os.getcwd())
+    try:
+        _dispatch(arguments)
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except Interrupted as interruption:
+        sys.exit(interruption.exit_code)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _dispatch(arguments: list[str]) -> None:
+    # The imports wait until the arguments are known to be good: torch takes a second or two.
+    if arguments[:1] == ["train"]:  # Hydra has a parser of its own
+        from torchpolicy.training.launch import train_from_command_line
+
+        return train_from_command_line(arguments[1:])
+    options = vars(_parser().parse_args(arguments))
+    from torchpolicy import commands
+
+    getattr(commands, options.pop("command"))(**options)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="torchpolicy")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("train", help="train an agent; `train --help` lists the overrides")
+    evaluate = commands.add_parser("evaluate", help="print a run's returns, and film it")
+    export = commands.add_parser("export", help="write a run's policy as ONNX or torch.export")
+    for command in (evaluate, export):
+        command.add_argument("run", type=Path, help="a run directory or a checkpoint file")
+        command.add_argument("--checkpoint", choices=["latest", "best"], default="latest")
+    evaluate.add_argument("--episodes", type=int, help="default: the run's eval.episodes")
+    evaluate.add_argument("--seed", type=int, help="default: the run's seed")
+    evaluate.add_argument("--env", help="a Gymnasium id with the same spaces; default: the run's")
+    evaluate.add_argument("--video", type=Path, help="a .mp4 or .gif file")
+    evaluate.add_argument("--video-episodes", type=int, default=1, help="how many to film")
+    export.add_argument("--output", type=Path, required=True, help="a .onnx or .pt2 file")
+    return parser

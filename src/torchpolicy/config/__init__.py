@@ -1,0 +1,1 @@
+"""From Hydra overrides to one typed, validated `Config`."""

@@ -1,0 +1,166 @@
+"""Composes a run's config with Hydra, and applies the precedence that Hydra cannot express."""
+
+import inspect
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from torchpolicy.config.schema import Config, LossConfig, Target
+from torchpolicy.config.targets import locate
+from torchpolicy.config.validation import validate
+from torchpolicy.errors import UserError
+
+# A wheel carries conf/ and experiments/ inside the package; a checkout has them at its top.
+_PACKAGE = Path(__file__).parents[1]
+_ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1]
+CONF, EXPERIMENTS = _ROOT / "conf", _ROOT / "experiments"
+GROUPS = ("loss", "env", "model", "optimizer", "schedule", "exploration")
+_SET_BY_LOSS = {"optimizer": "lr", "env": "num_envs"}
+ONLY_SOME_LOSSES = ("workers", "epochs", "minibatch_size")
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    path: Path
+    overrides: list[str]
+    choices: dict[str, str | None]  # the option taken from each group
+    hydra_settings: str | None  # as YAML; a resumed run keeps its first ones
+
+    def hydra_files(self, config: Config) -> dict[str, str]:
+        files = {"config.yaml": OmegaConf.to_yaml(config.to_dict())}
+        if self.hydra_settings is not None:
+            files["hydra.yaml"] = self.hydra_settings
+            files["overrides.yaml"] = OmegaConf.to_yaml(self.overrides)
+        return files
+
+
+def register() -> None:
+    OmegaConf.register_new_resolver(
+        "unique_id", lambda: secrets.token_hex(3), use_cache=True, replace=True
+    )
+    for file in EXPERIMENTS.glob("*.yaml"):
+        node = OmegaConf.load(file)
+        ConfigStore.instance().store(file.stem, node, group="experiment", package="_global_")
+
+
+@contextmanager
+def hydra_context() -> Iterator[None]:
+    """Hydra on our configs, also inside a program that uses Hydra itself."""
+    register()
+    theirs = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+def compose(
+    overrides: list[str], config_dir: str | PathLike[str] | None = None
+) -> tuple[DictConfig, DictConfig]:
+    """The job's config, and Hydra's own."""
+    if config_dir is not None:
+        folder = quote(f"file://{Path(config_dir).absolute()}")
+        overrides = [*overrides, f"hydra.searchpath=[{folder}]"]
+    cfg = hydra.compose("config", overrides, return_hydra_config=True)
+    return cfg, cfg.hydra
+
+
+def make_job(cfg: DictConfig, settings: Any, path: Path, env_from_python: bool) -> Job:
+    overrides = list(settings.overrides.task)
+    typed = {key_of(override) for override in overrides}
+    choices = {group: settings.runtime.choices.get(group) for group in (*GROUPS, "experiment")}
+    _refuse_shadowed_files(settings, choices)
+    cfg = cfg.copy()
+    with read_write(cfg), open_dict(cfg):
+        if choices["experiment"] is not None and typed & set(GROUPS):
+            _let_typed_groups_win(cfg, _without_experiment(settings, choices), typed)
+        values = {key: _plain(cfg, key) for key in cfg if key != "hydra"}
+    _drop_inherited_arguments(values, typed)
+    if env_from_python:
+        for key in sorted(k for k in typed if k == "env.id" or k.startswith("env.kwargs")):
+            raise UserError(f"{key} has no effect together with env=. Remove one of them.")
+        values["env"]["id"] = None
+    yaml = OmegaConf.to_yaml({"hydra": OmegaConf.to_container(settings)})
+    return Job(validate(values), path.expanduser().absolute(), overrides, choices, yaml)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def quote(text: str) -> str:
+    """As a value in Hydra's override grammar."""
+    plain = re.fullmatch(r"/[\w./-]*", text, re.ASCII)
+    return text if plain else QuotedString(text, Quote.single).with_quotes()
+
+
+def _plain(cfg: DictConfig, key: Any) -> Any:
+    value = cfg[key]
+    if not OmegaConf.is_config(value):
+        return value
+    return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+
+
+def _without_experiment(settings: Any, choices: dict[str, str | None]) -> DictConfig:
+    """The chosen groups and the typed values alone."""
+    groups = [f"{group}={choices[group]}" for group in GROUPS]
+    groups += [o for o in settings.overrides.hydra if key_of(o) == "hydra.searchpath"]
+    plain = hydra.compose("config", groups)
+    with open_dict(plain):
+        for override in OverridesParser.create().parse_overrides(list(settings.overrides.task)):
+            if override.key_or_group not in choices and not override.is_delete():
+                OmegaConf.update(plain, override.key_or_group, override.value(), force_add=True)
+    return plain
+
+
+def _let_typed_groups_win(cfg: DictConfig, plain: DictConfig, typed: set[str]) -> None:
+    """Hydra would lay the experiment's values over a group that was chosen on the command line."""
+    for group in typed & set(GROUPS) - {"loss"}:
+        kept = {key: cfg[group][key] for key in cfg[group] if key == _SET_BY_LOSS.get(group)}
+        cfg[group] = OmegaConf.merge(plain[group], kept)
+    if "loss" in typed:  # it brings only defaults, so the experiment's values stay where they apply
+        for key in set(cfg.loss) - set(plain.loss):
+            del cfg.loss[key]
+        for key in set(ONLY_SOME_LOSSES) & set(cfg) - set(plain):
+            del cfg[key]
+
+
+def _drop_inherited_arguments(values: dict[str, Any], typed: set[str]) -> None:
+    """A typed `_target_` should not be handed the arguments of the one that it replaces."""
+    for group in ("optimizer", "loss"):
+        if f"{group}._target_" in typed:
+            section, kept = values[group], {"_target_", "lr"}
+            if group == "loss":
+                function = locate(group, Target.model_validate(section))
+                parameters = inspect.signature(function).parameters
+                if any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+                    continue
+                kept |= {*parameters, *LossConfig.model_fields}
+            kept |= {key.split(".")[1] for key in typed if key.startswith(f"{group}.")}
+            values[group] = {key: value for key, value in section.items() if key in kept}
+
+
+def _refuse_shadowed_files(settings: Any, choices: dict[str, str | None]) -> None:
+    folders = [Path(s.path) for s in settings.runtime.config_sources if s.schema == "file"]
+    for group, option in choices.items():
+        files = [folder / group / f"{option}.yaml" for folder in folders]
+        found = list(dict.fromkeys(file.resolve() for file in files if file.is_file()))
+        if len(found) > 1:
+            raise UserError(
+                f"{found[1]} has the name of a built-in, and would be ignored. Rename it."
+            )

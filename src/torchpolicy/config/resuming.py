@@ -1,0 +1,88 @@
+"""A saved config with overrides on top. Each override is applied, or refused by name."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
+
+from torchpolicy.config import composition
+from torchpolicy.config.hydra_errors import explained
+from torchpolicy.config.validation import validate
+from torchpolicy.errors import UserError, suggest
+
+# Anything else would not fit the saved weights, optimizer state or episodes.
+_MAY_CHANGE = (
+    *("total_steps", "optimizer.lr", "grad_clip", "schedule", "loss", "epochs", "minibatch_size"),
+    *("workers", "eval", "checkpoint", "log_every", "threads", "compile", "device", "env.log_info"),
+)
+_FIXED = ("loss._target_", "loss.algorithm")
+
+
+def run_named_in(overrides: Sequence[str]) -> str | None:
+    texts = [each for each in overrides if each.startswith("resume=")]
+    if not texts or texts[-1] == "resume=null":
+        return None
+    text = texts[-1].removeprefix("resume=")
+    if not text:
+        raise UserError("resume= is empty.\nGive the run directory that training printed.")
+    # As it stands, unless it is quoted: a shell completes paths without Hydra's grammar in mind.
+    return str(_parse(texts[-1:])[0].value()) if text[0] in "'\"" else text
+
+
+def make_job(
+    saved: dict[str, Any], choices: dict[str, Any], overrides: list[str], path: Path
+) -> composition.Job:
+    values, choices = copy.deepcopy(saved), dict(choices)
+    overrides = [each for each in overrides if composition.key_of(each) != "resume"]
+    for flag in (each for each in overrides if each.startswith("-")):
+        raise UserError(f"{flag} has no effect with resume: the run has its own config. Remove it.")
+    # Groups first, as in Hydra, so that `schedule.factors` may come before `schedule=piecewise`.
+    for override in sorted(_parse(overrides), key=lambda each: each.key_or_group not in choices):
+        key, value = override.key_or_group, override.value()
+        if key == "schedule" and value != choices[key]:
+            with composition.hydra_context(), explained(overrides):
+                cfg, _ = composition.compose([f"schedule={value}"])
+            values[key], choices[key] = OmegaConf.to_container(cfg.schedule), value
+        elif key in choices:
+            if value != choices[key]:
+                raise _refusal(key, path)
+        elif key.startswith("hydra."):
+            if key != "hydra.run.dir" or Path(str(value)).resolve() != path.resolve():
+                raise UserError(f"{key} has no effect: resume continues a run in its own folder.")
+        else:
+            _set(values, key, value, path, may_add=override.is_add() or override.is_force_add())
+    return composition.Job(validate(values), path, overrides, choices, None)
+
+
+def _parse(overrides: list[str]) -> list[Any]:
+    with explained(overrides):
+        parsed = OverridesParser.create().parse_overrides(overrides)
+    for each in parsed:
+        if each.is_sweep_override() or each.is_delete():
+            raise UserError(f"{each.input_line} cannot be used with resume. Give one value.")
+    return parsed
+
+
+def _set(values: dict[str, Any], key: str, value: Any, path: Path, may_add: bool) -> None:
+    *sections, name = key.split(".")
+    section: Any = values
+    for each in sections:
+        section = section.get(each) if isinstance(section, dict) else None
+    if not isinstance(section, dict) or (name not in section and not may_add):
+        known = section if isinstance(section, dict) else values
+        raise UserError(f"{key} is not a key of this run.\n{suggest(name, known)}")
+    if name in section and section[name] == value:
+        return
+    if key in _FIXED or not any(f"{key}.".startswith(f"{each}.") for each in _MAY_CHANGE):
+        raise _refusal(key, path)
+    section[name] = value
+
+
+def _refusal(key: str, path: Path) -> UserError:
+    return UserError(
+        f"{key} cannot change when a run is resumed.\n"
+        f"Remove it, or start a new run from this policy with init_from={path}."
+    )

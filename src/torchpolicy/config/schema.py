@@ -1,0 +1,165 @@
+"""The typed config. The YAML files in conf/ give the defaults and explain each key."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from torchpolicy.schedules import Points, anneal, interpolate
+
+
+def _sorted_points(points: Points) -> Points:
+    if any(first[0] >= second[0] for first, second in pairwise(points)):
+        raise ValueError("the steps of the (step, value) points must increase")
+    return points
+
+
+def _named_target(value: Any) -> Any:
+    return {"_target_": value} if isinstance(value, str) else value
+
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+SortedPoints = Annotated[
+    list[tuple[NonNegativeFloat, float]], Field(min_length=1), AfterValidator(_sorted_points)
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class Target(Section):
+    """A class or function by its dotted name. Keys that are not declared are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    target: str = Field(alias="_target_")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+NamedTarget = Annotated[Target, BeforeValidator(_named_target)]
+
+
+class EnvConfig(Section):
+    id: str | None  # None: the env came from Python
+    num_envs: PositiveInt = Field(le=65_536)
+    kwargs: dict[str, Any] = {}
+    wrappers: list[NamedTarget] = []
+    backend: Literal["auto", "sync", "async"] = "auto"
+    action_masks: bool = True
+    reward_clip: PositiveFloat | None = None
+    log_info: list[str] = []
+
+
+class ModelConfig(Target):
+    encoder: Literal["auto", "mlp", "cnn"] = "auto"
+    hidden: list[Annotated[PositiveInt, Field(le=16_384)]] = [64, 64]
+    activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
+    normalize_observations: bool = True
+    normalize_values: bool = True
+    prev_action: bool = False
+    prev_reward: bool = False
+    init_log_std: float = 0.0
+    distribution: NamedTarget | None = None
+    core: Literal["lstm", "gru"] | None = None
+    core_size: PositiveInt = Field(64, le=16_384)
+    sequence_length: PositiveInt | None = None
+
+
+class LossConfig(Target):
+    algorithm: Literal["a3c", "a2c", "ppo"]
+    gamma: Fraction
+    gae_lambda: Fraction
+    target_kl: PositiveFloat | None = None
+
+    @property
+    def coefficients(self) -> dict[str, Points]:
+        """The arguments that are numbers or points, all as points."""
+        return {
+            name: [tuple(point) for point in value] if isinstance(value, list) else [(0, value)]
+            for name, value in self.options.items()
+            if isinstance(value, int | float | list) and not isinstance(value, bool)
+        }
+
+
+class OptimizerConfig(Target):
+    lr: NonNegativeFloat
+
+
+class ScheduleConfig(Section):
+    kind: Literal["constant", "linear", "cosine", "piecewise"]
+    final_factor: NonNegativeFloat = 0.0
+    factors: SortedPoints = [(0, 1)]
+
+    def factor(self, step: int, total_steps: int) -> float:
+        if self.kind in ("constant", "piecewise"):
+            return interpolate(self.factors, step)
+        return anneal(self.kind, self.final_factor, step / total_steps)
+
+
+class ExplorationConfig(Section):
+    kind: Literal["sample", "epsilon_greedy", "random"]
+
+
+class EvalConfig(Section):
+    every: NonNegativeInt | None
+    episodes: PositiveInt
+    max_steps: PositiveInt
+    video: bool
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt | None
+
+
+class Config(Section):
+    name: str
+    seed: NonNegativeInt
+    total_steps: PositiveInt
+    resume: str | None
+    init_from: str | None
+    loss: LossConfig
+    env: EnvConfig
+    model: ModelConfig
+    optimizer: OptimizerConfig
+    schedule: ScheduleConfig
+    exploration: ExplorationConfig
+    grad_clip: PositiveFloat | None
+    rollout_length: PositiveInt
+    minibatch_size: PositiveInt | None = None
+    epochs: PositiveInt = 1
+    workers: PositiveInt = Field(1, le=256)
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    log_every: PositiveInt | None
+    device: Literal["auto", "cpu"]
+    threads: Annotated[PositiveInt, Field(le=1024)] | Literal["auto"]
+    compile: bool | Literal["auto"]
+    engine: Literal["local"]
+    hooks: NamedTarget | None
+
+    @property
+    def rollout_size(self) -> int:
+        return self.env.num_envs * self.rollout_length
+
+    @property
+    def minibatches(self) -> int:
+        return -(-self.rollout_size // (self.minibatch_size or self.rollout_size))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Only the keys that were given, so that the result passes validation again."""
+        return self.model_dump(mode="json", by_alias=True, exclude_unset=True)

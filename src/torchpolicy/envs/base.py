@@ -1,0 +1,142 @@
+"""The batched-env interface. Autoreset conventions end here: every step is a real transition."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchpolicy.errors import UserError
+from torchpolicy.spaces.checks import Checker, Fault, first_non_finite
+from torchpolicy.spaces.leaves import Leaves, Spaces
+from torchpolicy.spaces.masks import MASK, MaskLayout
+
+Endings = dict[int, dict[str, Any]]  # the last info of each row whose episode has just ended
+
+
+class Episode(NamedTuple):
+    row: int
+    total_reward: float
+    length: int
+    info: dict[str, Any]
+
+
+class BatchedEnv(ABC):
+    """Its arrays have one row for each env, and are overwritten in place by every step.
+
+    `frame` is what to act on next: `obs...`, `action_mask`, `episode_start`, `prev_action...` and
+    `prev_reward`. Where an episode has ended it already shows the next one, and `final` holds the
+    old one's last observation.
+    """
+
+    def __init__(self, name: str, spaces: Spaces, num_envs: int, use_masks: bool) -> None:
+        self.name, self.spaces, self.num_envs = name, spaces, num_envs
+        self.obs, self.actions = Leaves("obs", spaces.observation), Leaves("action", spaces.action)
+        self.masks = MaskLayout(spaces.observation, spaces.action)
+        self.rewards = np.zeros(num_envs)
+        self.terminated, self.truncated = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
+        self.final = self.obs.zeros(num_envs)
+        previous = Leaves("prev_action", spaces.action).zeros(num_envs)
+        self._previous_actions = list(previous.values())
+        self._episode_start = np.ones(num_envs, bool)
+        self.frame = self.obs.zeros(num_envs) | previous
+        self.frame |= {"episode_start": self._episode_start, "prev_reward": self.rewards}
+        if spaces.masked:
+            self.frame[MASK] = np.ones((num_envs, self.masks.size), bool)
+        self._checks_masks = use_masks and bool(spaces.masked or self.masks.observed)
+        if use_masks:
+            self.masks.check_observed()
+        self._checker = Checker(self.obs)
+        self.active = list(range(num_envs))  # evaluation stops stepping the envs that are done
+        self._steps, self._started = 0, np.zeros(num_envs, np.int64)
+        self._returns = np.zeros(num_envs)
+        self._flags_set = True
+
+    @abstractmethod
+    def _reset(self, seeds: Sequence[int]) -> None:
+        """Fills the observations and masks of `frame`."""
+
+    @abstractmethod
+    def _step(self, actions: list[np.ndarray]) -> Endings:
+        """Fills those and `rewards`; where episodes end, also `final` and the flags."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _snapshot(self) -> Any:
+        """Plain data from which `_restore` may bring a new batch of these envs to this point."""
+        return None
+
+    def _restore(self, snapshot: Any) -> bool:
+        return False
+
+    def reset(self, seeds: Sequence[int]) -> None:
+        self.active = list(range(self.num_envs))
+        self._reset(seeds)
+        self._started[:], self._returns[:] = self._steps, 0
+        self._episode_start[:] = self._flags_set = True
+        self.check()
+
+    def step(self, actions: list[np.ndarray]) -> list[Episode]:
+        """Takes one array for each leaf of the action space. Returns the episodes that ended."""
+        if self._flags_set:
+            self.terminated[:] = self.truncated[:] = self._episode_start[:] = False
+        for previous, action in zip(self._previous_actions, actions, strict=True):
+            previous[...] = action
+        endings = self._step(actions)
+        self._steps += 1
+        self._returns += self.rewards
+        self._flags_set = bool(endings)
+        self.check()
+        episodes = []
+        for row, info in endings.items():
+            length = self._steps - self._started.item(row)
+            episodes.append(Episode(row, self._returns.item(row), length, info))
+            self._started[row], self._returns[row] = self._steps, 0
+            self._episode_start[row] = True
+        return episodes
+
+    def check(self) -> None:
+        fault = first_non_finite("reward", self.rewards) or self._checker.first_fault(self.frame)
+        if self._flags_set and not fault:
+            for name, array in self.final.items():
+                fault = fault or (
+                    first_non_finite(name, array) if array.dtype.kind == "f" else None
+                )
+        if self._checks_masks and (row := self.masks.first_empty_row(self.frame)) is not None:
+            fault = fault or Fault(MASK, row, "no legal action")
+        if fault:
+            field = fault.name.replace("obs", "observation", 1)
+            raise UserError(
+                f"{self.name} (env {fault.row}) returned {fault.what} in its {field} at step "
+                f"{self._steps}, which is step {self._steps - self._started[fault.row]} of its "
+                "episode.\nFix the env; nothing was learned from that step."
+            )
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "snapshot": self._snapshot(),
+            "frame": self.frame,
+            "steps": self._steps,
+            "started": self._started,
+            "returns": self._returns,
+        }
+
+    def load_state(self, state: dict[str, Any]) -> bool:
+        """Whether the episodes in progress came back exactly. If not, call `reset`."""
+        if state["snapshot"] is None or not self._restore(state["snapshot"]):
+            return False
+        shown = [name for name in self.frame if name in self.obs or name == MASK]
+        if not all(np.array_equal(self.frame[name], state["frame"][name]) for name in shown):
+            return False
+        for name, array in self.frame.items():
+            array[...] = state["frame"][name]
+        self._steps = state["steps"]
+        self._started[:], self._returns[:] = state["started"], state["returns"]
+        return True
+
+
+def may_give_masks(observation_space: Any, action_space: Any, use_masks: bool) -> bool:
+    """Whether a mask from `info` or a method would be used."""
+    layout = MaskLayout(observation_space, action_space)
+    return use_masks and layout.size > 0 and not layout.observed

@@ -1,0 +1,91 @@
+"""Makes one env from an id or a function, in whichever process calls it."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import gymnasium
+from gymnasium.envs import registration
+
+from torchpolicy.errors import UserError, missing_extra, suggest
+
+_EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "opencv": "atari"}
+_EXTRAS |= {"pygame": "video"}
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvFactory:
+    name: str
+    make: Callable[..., Any]
+    wrappers: tuple[Callable[..., Any], ...] = ()
+
+    def __call__(self, **kwargs: Any) -> Any:
+        with explained(self.name):
+            env = self.make(**kwargs)
+            if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+                raise UserError(f"env= must return a Gymnasium env, not {type(env).__name__}.")
+            for wrap in self.wrappers:
+                env = wrap(env)
+        return env
+
+
+def from_id(env_id: str, kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """Looks the id up now, so that an env registered in this process reaches the others."""
+    module, _, name = env_id.rpartition(":")
+    is_atari = name.startswith("ALE/") or "NoFrameskip" in name
+    with explained(env_id):
+        try:
+            importlib.import_module(module or ("ale_py" if is_atari else "gymnasium"))
+        except ModuleNotFoundError as error:
+            if error.name != module.partition(".")[0]:
+                raise
+            raise UserError(
+                f"env.id={env_id} needs the module {module}, which cannot be found.\n"
+                "Install it, run from its folder, or set PYTHONPATH."
+            ) from None
+        spec = _find_spec(name)
+        creator = spec.entry_point
+        if creator is None and spec.vector_entry_point is not None:
+            return partial(gymnasium.make_vec, spec, **kwargs)
+        creator = registration.load_env_creator(creator) if isinstance(creator, str) else creator
+    # Both checks are done by our own adapter, at a smaller cost for each step.
+    spec = dataclasses.replace(
+        spec, entry_point=creator, order_enforce=False, disable_env_checker=True
+    )
+    return partial(gymnasium.make, spec, **kwargs)
+
+
+def _find_spec(name: str) -> registration.EnvSpec:
+    registry = gymnasium.registry
+    versions = [spec for key, spec in registry.items() if key.rpartition("-v")[0] == name]
+    if name in registry or versions:
+        return registry.get(name) or max(versions, key=lambda spec: spec.version or 0)
+    stem = name.rpartition("-v")[0].lower() or name.lower()
+    siblings = [key for key in registry if key.rpartition("-v")[0].lower() == stem]
+    hint = f"Did you mean {siblings[-1]}?" if siblings else suggest(name, registry)
+    if not hint.startswith("Did"):
+        hint = "If a module registers it, name that too: env.id=MODULE:ID."
+    raise UserError(f"env.id={name} is not a registered env.\n{hint}")
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turns the usual failures to make or render an env into short errors."""
+    try:
+        yield
+    except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
+        message = str(error).lower()
+        for word, extra in _EXTRAS.items():
+            if word in message and "gymnasium-robotics" not in message:  # retired MuJoCo versions
+                raise missing_extra(name, extra) from error
+        raise UserError(f"cannot make {name}: {error}") from error
+    except TypeError as error:
+        if "argument" not in str(error):
+            raise
+        reason = str(error).partition(" was raised from")[0]
+        raise UserError(
+            f"cannot make {name}: {reason}.\nCheck env.kwargs and env.wrappers."
+        ) from error

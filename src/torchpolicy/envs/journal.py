@@ -1,0 +1,84 @@
+"""Remembers how each env got where it is, so that a resumed run can take it there again.
+
+Copying or pickling loses the state of MuJoCo, Box2D and ALE envs; repeating the actions does not.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from torchpolicy.spaces.leaves import Leaves
+
+# An env is replayed from its seeded first reset or, once that lies this many steps back, from the
+# start of a later episode with the random state that it had then.
+SPAN = 2_000
+LONGEST = 200_000  # an episode that lasts longer is not replayed
+
+
+class Journal:
+    def __init__(self, actions: Leaves, envs: list[gymnasium.Env]) -> None:
+        self._leaves, self._envs = list(actions.values()), envs
+        self._bytes = [bytearray() for _ in self._leaves]  # [steps, envs, *shape] of each leaf
+        self._first = self._now = 0  # the steps that those bytes cover
+        self._origins = [0] * len(envs)
+        self._random_states: list[Any] = [None] * len(envs)
+
+    def record(self, actions: list[np.ndarray]) -> None:
+        for log, array in zip(self._bytes, actions, strict=True):
+            log += array.tobytes()
+        self._now += 1
+        if self._now % SPAN == 0:
+            oldest = min(self._origins)
+            oldest = oldest if self._now - oldest < LONGEST else self._now
+            for log in self._bytes:
+                del log[: len(log) // (self._now - self._first) * max(oldest - self._first, 0)]
+            self._first = max(oldest, self._first)
+
+    def episode_ends(self, row: int) -> None:
+        """Call just before the env's reset."""
+        if self._now - self._origins[row] >= SPAN or self._origins[row] < self._first:
+            self._origins[row], self._random_states[row] = self._now, self._random_state(row)
+
+    def rewind(self, row: int) -> bool:
+        """Whether the env now needs a reset. If not, its first, seeded reset is the origin."""
+        if self._random_states[row] is not None:
+            self._envs[row].unwrapped.np_random.bit_generator.state = self._random_states[row]
+        return self._origins[row] > 0
+
+    def actions(self, row: int) -> Iterator[list[np.ndarray]]:
+        """What the env has been given since its origin, as batches of one."""
+        logs = [
+            np.frombuffer(bytes(log), leaf.space.dtype).reshape(-1, len(self._envs), *leaf.shape)
+            for log, leaf in zip(self._bytes, self._leaves, strict=True)
+        ]
+        for step in range(self._origins[row] - self._first, self._now - self._first):
+            yield [log[step, row : row + 1] for log in logs]
+
+    def agrees_with(self, state: dict[str, Any]) -> bool:
+        return self._current_random_states() == state["current_random_states"]
+
+    def state(self) -> dict[str, Any] | None:
+        if min(self._origins) < self._first:
+            return None
+        return {
+            "bytes": [np.frombuffer(bytes(log), np.uint8) for log in self._bytes],
+            "steps": [self._first, self._now],
+            "origins": list(self._origins),
+            "random_states": list(self._random_states),
+            "current_random_states": self._current_random_states(),
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._bytes = [bytearray(log.tobytes()) for log in state["bytes"]]
+        self._first, self._now = state["steps"]
+        self._origins, self._random_states = state["origins"], state["random_states"]
+
+    def _random_state(self, row: int) -> Any:
+        # Not through `np_random`, which would give an env that has no generator an unseeded one.
+        generator = getattr(self._envs[row].unwrapped, "_np_random", None)
+        return generator.bit_generator.state if isinstance(generator, np.random.Generator) else None
+
+    def _current_random_states(self) -> list[str]:
+        return [repr(self._random_state(row)) for row in range(len(self._envs))]

@@ -1,0 +1,150 @@
+"""Gymnasium envs, stepped one after another in this process."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from torchpolicy.envs.base import BatchedEnv, Endings, may_give_masks
+from torchpolicy.envs.journal import Journal
+from torchpolicy.errors import UserError
+from torchpolicy.spaces.leaves import Arrays, Spaces
+from torchpolicy.spaces.masks import MASK
+
+
+class SyncEnvs(BatchedEnv):
+    def __init__(
+        self, name: str, envs: list[gymnasium.Env], seeds: Sequence[int], use_masks: bool
+    ) -> None:
+        self.envs = envs
+        first = envs[0]
+        for env in envs:
+            if (env.observation_space, env.action_space) != (
+                first.observation_space,
+                first.action_space,
+            ):
+                raise UserError(f"copies of {name} have different spaces. Make them all the same.")
+        starts = [self._seeded_reset(name, env, s) for env, s in zip(envs, seeds, strict=True)]
+        self._mask_in_info = MASK in starts[0][1]
+        masked = may_give_masks(first.observation_space, first.action_space, use_masks) and (
+            self._mask_in_info or _has_mask_method(first)
+        )
+        spaces = Spaces(first.observation_space, first.action_space, masked)
+        super().__init__(name, spaces, len(envs), use_masks)
+        # The common case, one array and no mask, skips a call for each env and step.
+        self._plain = None if masked else self.frame.get("obs")
+        self._start(starts)
+
+    @staticmethod
+    def _seeded_reset(name: str, env: gymnasium.Env, seed: int) -> tuple[Any, dict[str, Any]]:
+        start = env.reset(seed=seed)
+        if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
+            raise UserError(f"{name}'s reset must return (observation, info), as in Gymnasium 1.")
+        return start
+
+    def _start(self, starts: list[tuple[Any, dict[str, Any]]]) -> None:
+        self._journal = Journal(self.actions, self.envs)
+        for row, (obs, info) in enumerate(starts):
+            self._check_shapes(obs)
+            self._show(row, obs, info)
+
+    def _reset(self, seeds: Sequence[int]) -> None:
+        self._start([env.reset(seed=seed) for env, seed in zip(self.envs, seeds, strict=True)])
+
+    def _step(self, actions: list[np.ndarray]) -> Endings:
+        self._journal.record(actions)
+        envs, rewards, plain, each = self.envs, self.rewards, self._plain, self._unbatch(actions)
+        endings = {}
+        for row in self.active:
+            obs, reward, terminated, truncated, info = envs[row].step(each[row])
+            try:
+                rewards[row] = reward
+            except (TypeError, ValueError):  # often an array of one number
+                rewards[row] = self._scalar(reward)
+            if terminated or truncated:
+                self.terminated[row], self.truncated[row] = bool(terminated), bool(truncated)
+                self._write(self.final, row, obs)
+                endings[row] = info
+                self._journal.episode_ends(row)
+                obs, info = envs[row].reset()
+            if plain is not None and getattr(obs, "shape", None) == plain.shape[1:]:
+                plain[row] = obs
+            else:
+                self._show(row, obs, info)
+        return endings
+
+    def _unbatch(self, actions: list[np.ndarray]) -> Any:
+        copies = [array.copy() for array in actions]  # an env may keep or change its action
+        if "action" in self.actions:
+            return copies[0]
+        rows = zip(*copies, strict=True)
+        return [self.actions.nest(dict(zip(self.actions, row, strict=True))) for row in rows]
+
+    def _show(self, row: int, obs: Any, info: dict[str, Any]) -> None:
+        self._write(self.frame, row, obs)
+        if not self.spaces.masked:
+            return
+        if self._mask_in_info and MASK not in info:
+            raise UserError(f"{self.name} gave info['{MASK}'] on reset, so every step needs one.")
+        mask = (
+            info[MASK] if self._mask_in_info else self.envs[row].get_wrapper_attr("action_masks")()
+        )
+        self.frame[MASK][row] = self.masks.flatten(mask)
+
+    def _write(self, arrays: Arrays, row: int, obs: Any) -> None:
+        try:
+            for name, leaf in self.obs.items():
+                value = leaf.pick(obs)
+                if getattr(value, "shape", None) == leaf.shape or not leaf.shape:
+                    arrays[name][row] = value
+                else:  # never by broadcasting, which would hide a wrong size
+                    arrays[name][row] = np.reshape(value, leaf.shape)
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            self._check_shapes(obs)
+            raise UserError(
+                f"{self.name} returned an observation that does not fit {self.obs.space}: {error}."
+            ) from error
+
+    def _check_shapes(self, obs: Any) -> None:
+        for name, leaf in self.obs.items():
+            try:
+                shape = np.shape(leaf.pick(obs))
+            except (KeyError, IndexError, TypeError):
+                raise UserError(f"{self.name}'s observation lacks its space's {name}.") from None
+            if [n for n in shape if n != 1] != [n for n in leaf.shape if n != 1]:
+                raise UserError(
+                    f"{self.name} returned {name} of shape {shape}, but its observation space says "
+                    f"{leaf.shape}.\nCorrect the space or the observation."
+                )
+
+    def _scalar(self, reward: Any) -> float:
+        if np.size(reward) != 1 or reward is None:
+            raise UserError(f"{self.name} returned the reward {reward!r}; it must be one number.")
+        return float(np.ravel(reward)[0])
+
+    def _snapshot(self) -> Any:
+        return self._journal.state()
+
+    def _restore(self, snapshot: Any) -> bool:
+        self._journal.load_state(snapshot)
+        for row, env in enumerate(self.envs):
+            if self._journal.rewind(row):
+                self._show(row, *env.reset())
+            for actions in self._journal.actions(row):
+                obs, _, terminated, truncated, info = env.step(self._unbatch(actions)[0])
+                if terminated or truncated:
+                    obs, info = env.reset()
+                self._show(row, obs, info)
+        return self._journal.agrees_with(snapshot)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+def _has_mask_method(env: gymnasium.Env) -> bool:
+    try:
+        return callable(env.get_wrapper_attr("action_masks"))
+    except AttributeError:
+        return False

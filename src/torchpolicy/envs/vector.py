@@ -1,0 +1,86 @@
+"""A Gymnasium vector env that the user made, in any autoreset mode."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from torchpolicy.envs.base import BatchedEnv, Endings, may_give_masks
+from torchpolicy.errors import UserError
+from torchpolicy.spaces.leaves import Arrays, Spaces
+from torchpolicy.spaces.masks import MASK
+
+
+class VectorEnvs(BatchedEnv):
+    def __init__(self, name: str, env: VectorEnv, seeds: Sequence[int], use_masks: bool) -> None:
+        self._env, inner = env, env.unwrapped
+        self._members = inner if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None
+        # The attribute first: the metadata is shared by all vector envs of one kind of env.
+        default = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        mode = AutoresetMode(getattr(inner, "autoreset_mode", default))
+        self._resets_itself = mode == AutoresetMode.SAME_STEP
+        if mode == AutoresetMode.NEXT_STEP and self._members is None:
+            raise UserError(
+                f"{name} is a vector env that resets only on the next step, which would put "
+                "false transitions into batches.\nPass a single env, or use same-step autoreset."
+            )
+        obs, info = self._seeded_reset(seeds)
+        self._mask_in_info = MASK in info
+        spaces = env.single_observation_space, env.single_action_space
+        masked = may_give_masks(*spaces, use_masks) and (self._mask_in_info or self._has_method())
+        super().__init__(name, Spaces(*spaces, masked), env.num_envs, use_masks)
+        self._show(slice(None), obs, info)
+
+    def _has_method(self) -> bool:
+        members = self._members
+        return members is not None and all(members.call("has_wrapper_attr", "action_masks"))
+
+    def _seeded_reset(self, seeds: Sequence[int]) -> tuple[Any, dict[str, Any]]:
+        seed: Any = seeds[0] if self._members is None else list(seeds)
+        return self._env.reset(seed=seed)
+
+    def _reset(self, seeds: Sequence[int]) -> None:
+        self._show(slice(None), *self._seeded_reset(seeds))
+
+    def _step(self, actions: list[np.ndarray]) -> Endings:
+        nested = self.actions.nest(
+            {k: x.copy() for k, x in zip(self.actions, actions, strict=True)}
+        )
+        obs, self.rewards[:], self.terminated[:], self.truncated[:], info = self._env.step(nested)
+        ended = self.terminated | self.truncated
+        self._show(slice(None), obs, info)
+        if not ended.any():
+            return {}
+        rows = np.flatnonzero(ended).tolist()
+        if self._resets_itself:
+            for row in rows:
+                for name, leaf in self.obs.items():
+                    self.final[name][row] = leaf.pick(info["final_obs"][row])
+            info = info.get("final_info", info)
+        else:  # reset now, so that the next step is not spent on it
+            self._write(self.final, ended, obs)
+            self._show(ended, *self._env.reset(options={"reset_mask": ended.copy()}))
+        columns = {k: v for k, v in info.items() if isinstance(v, np.ndarray) and v.ndim}
+        return {
+            row: {k: v[row] for k, v in columns.items() if info.get(f"_{k}", ended)[row]}
+            for row in rows
+        }
+
+    def _write(self, arrays: Arrays, rows: Any, obs: Any) -> None:
+        for name, leaf in self.obs.items():
+            arrays[name][rows] = leaf.pick(obs)[rows]
+
+    def _show(self, rows: Any, obs: Any, info: dict[str, Any]) -> None:
+        self._write(self.frame, rows, obs)
+        if not self.spaces.masked:
+            return
+        if self._mask_in_info or self._members is None:
+            masks = info[MASK]
+        else:
+            masks = self._members.call("action_masks")
+        for row in np.arange(self.num_envs)[rows]:
+            self.frame[MASK][row] = self.masks.flatten(masks[row])
+
+    def close(self) -> None:
+        self._env.close()

@@ -1,0 +1,30 @@
+"""The errors that the command line shows without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """Bad input or a failure outside this package. The message names the cause and the fix."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run, after its checkpoint was saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.exit_code = 128 + signal_number
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of the `known` names, or else all of them."""
+    names = sorted(known)
+    nearest = get_close_matches(word, names, n=1, cutoff=0.7)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def missing_extra(what: str, extra: str) -> UserError:
+    return UserError(
+        f"{what} needs the '{extra}' extra.\n"
+        f"In the torchpolicy checkout, run `make setup` or `pip install '.[{extra}]'`."
+    )

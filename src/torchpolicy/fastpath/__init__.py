@@ -1,0 +1,5 @@
+"""Runs ordinary torch functions without Python's and autograd's cost for each operation."""
+
+from torchpolicy.fastpath.program import Mode, Program, Repeated
+
+__all__ = ["Mode", "Program", "Repeated"]

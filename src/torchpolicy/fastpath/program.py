@@ -1,0 +1,134 @@
+"""A function bound to fixed input and output tensors, run eagerly, replayed or compiled."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchpolicy.fastpath.replay import fits, replay
+from torchpolicy.fastpath.tracing import Function, Tensors, Trace, UntraceableError, trace
+
+log = logging.getLogger(__name__)
+
+_INDUCTOR_OPTIONS = {
+    "cpp_wrapper": True,  # the calls between kernels are C++ too
+    "cpp.use_decompose_tanh": True,  # through exp: four times as fast, and within 2e-7
+    "cpp.vec_isa_ok": True,  # skips ten seconds of trial builds; a failure falls back anyway
+    "compile_threads": 1,  # no pool of helper processes
+    "size_asserts": False,  # a program's tensors never change shape
+    "fallback_random": True,  # dropout draws what it draws in eager mode
+}
+
+
+class Mode(IntEnum):
+    EAGER = 0
+    REPLAY = 1
+    COMPILE = 2
+
+
+class Program:
+    """Write to `inputs` in place, call `run()`, and read `outputs` before the next run.
+
+    `mode` is a wish: `self.mode` is the fastest one up to it that computes the right thing here.
+    """
+
+    def __init__(self, function: Function, module: nn.Module, inputs: Tensors, mode: Mode) -> None:
+        self.inputs, self.mode = inputs, Mode.EAGER
+        self.run: Callable[[], object]
+        with _without_effects(module):
+            self.outputs = {name: x.detach().clone() for name, x in function(inputs).items()}
+            self._copy_from(lambda: list(function(inputs).values()))
+            if mode > Mode.EAGER:
+                try:
+                    self._accelerate(trace(function, module, inputs), mode)
+                except UntraceableError as error:
+                    log.warning("Running eagerly, since this code cannot be traced: %s", error)
+
+    def _accelerate(self, traced: Trace, mode: Mode) -> None:
+        if mode == Mode.COMPILE and (compiled := _compile(traced)):
+            self._copy_from(compiled)
+            self.mode = Mode.COMPILE
+        elif fits(traced):
+            self.run, outputs = replay(traced)
+            self.outputs = dict(zip(self.outputs, outputs, strict=True))
+            self.mode = Mode.REPLAY
+
+    def _copy_from(self, compute: Callable[[], list[Tensor]]) -> None:
+        outputs = list(self.outputs.values())
+
+        def run() -> None:
+            for output, fresh in zip(outputs, compute(), strict=True):
+                output.copy_(fresh.detach() if fresh.requires_grad else fresh)
+
+        self.run = run
+
+
+def _compile(traced: Trace) -> Callable[[], list[Tensor]] | None:
+    from torch import _inductor
+    from torch._dynamo.exc import TorchDynamoException
+
+    graph, arguments = traced
+    try:
+        with torch.no_grad():
+            compiled = _inductor.compile(graph, list(arguments), options=dict(_INDUCTOR_OPTIONS))
+    except (TorchDynamoException, RuntimeError, OSError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        log.warning("Could not compile, so the traced graph is replayed instead: %s", reason)
+        return None
+    return lambda: compiled(*arguments)
+
+
+@contextmanager
+def _without_effects(module: nn.Module) -> Iterator[None]:
+    """Trial runs must leave statistics and random streams alone, or resuming would differ."""
+    saved = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    with torch.random.fork_rng(devices=[]):
+        try:
+            yield
+        finally:
+            for name, buffer in module.named_buffers():
+                buffer.detach().copy_(saved[name])
+
+
+@dataclass
+class _Seen:
+    calls: int = 0
+    program: Program | None = None
+    arrays: list[np.ndarray] | None = None
+    outputs: dict[str, np.ndarray] | None = None
+
+
+class Repeated:
+    """For callers who bring new arrays each time: a shape that keeps coming gets a `Program`."""
+
+    MAX_SHAPES = 8
+
+    def __init__(self, function: Function, module: nn.Module, mode: Mode, patience: int) -> None:
+        self._function, self._module, self._mode, self._patience = function, module, mode, patience
+        self._seen: OrderedDict[object, _Seen] = OrderedDict()
+
+    def __call__(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Returns copies."""
+        key = tuple([(name, array.shape, array.dtype) for name, array in arrays.items()])
+        seen = self._seen.get(key) or self._seen.setdefault(key, _Seen())
+        self._seen.move_to_end(key)
+        if len(self._seen) > self.MAX_SHAPES:
+            self._seen.popitem(last=False)
+        if seen.program is None or seen.arrays is None or seen.outputs is None:
+            inputs = {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
+            seen.calls += 1
+            if seen.calls <= self._patience or self._mode == Mode.EAGER:
+                return {k: x.detach().numpy().copy() for k, x in self._function(inputs).items()}
+            seen.program = Program(self._function, self._module, inputs, self._mode)
+            seen.arrays = [tensor.numpy() for tensor in inputs.values()]
+            seen.outputs = {name: x.numpy() for name, x in seen.program.outputs.items()}
+        for target, array in zip(seen.arrays, arrays.values(), strict=True):
+            target[...] = array
+        seen.program.run()
+        return {name: array.copy() for name, array in seen.outputs.items()}

@@ -1,0 +1,95 @@
+"""Records a function of tensors, backward pass included, as one graph of torch operations."""
+
+import random
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+Tensors = dict[str, Tensor]
+Function = Callable[[Tensors], Tensors]
+
+_TRACING = threading.Lock()  # torch patches nn.Module for the whole process while it traces
+
+
+class UntraceableError(Exception):
+    """The function depends on something that a graph would freeze."""
+
+
+class Trace(NamedTuple):
+    graph: fx.GraphModule
+    arguments: list[Tensor]  # the module's and the caller's own tensors, so changes to them count
+
+
+class _Bound(nn.Module):
+    def __init__(self, module: nn.Module, function: Function) -> None:
+        super().__init__()
+        self.module, self.forward = module, function
+
+
+def trace(function: Function, module: nn.Module, inputs: Tensors) -> Trace:
+    """`function` may read `module`'s parameters and buffers, and change the buffers in place."""
+    from torch.fx.experimental.proxy_tensor import make_fx  # a second of imports
+
+    bound = _Bound(module, function)
+    state: Tensors = {**dict(bound.named_parameters()), **dict(bound.named_buffers())}
+
+    def flat(*tensors: Tensor) -> list[Tensor]:
+        given = dict(zip(state, tensors, strict=False))
+        swapped = dict(given)
+        named = dict(zip(inputs, tensors[len(state) :], strict=True))
+        outputs = torch.func.functional_call(bound, swapped, (named,))
+        if any(swapped[name] is not tensor for name, tensor in given.items()):
+            raise UntraceableError("it replaces a buffer instead of changing it in place")
+        return [output.detach() for output in outputs.values()]
+
+    arguments = [*state.values(), *inputs.values()]
+    attributes = [(child, dict(vars(child))) for child in module.modules()]
+    with _TRACING:
+        before = _python_state(module)
+        try:
+            # Fake tensors hold no data, so a branch on data fails here rather than being frozen.
+            graph = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
+            if _python_state(module) != before:
+                raise UntraceableError("it changes Python state or draws Python random numbers")
+        except Exception as error:
+            for child, saved in attributes:  # so that no fake tensor stays behind
+                vars(child).clear()
+                vars(child).update(saved)
+            raise UntraceableError(str(error).partition("\n")[0]) from error
+    return _pruned(graph, [argument.detach() for argument in arguments])
+
+
+def _python_state(module: nn.Module) -> list[Any]:
+    def summary(value: Any) -> Any:
+        if isinstance(value, np.random.Generator):
+            return repr(value.bit_generator.state)
+        if isinstance(value, np.random.RandomState):
+            return repr(value.get_state())
+        if isinstance(value, random.Random):
+            return value.getstate()
+        return (id(value), len(value)) if isinstance(value, list | dict | set) else id(value)
+
+    attributes = [summary(value) for child in module.modules() for value in vars(child).values()]
+    return [random.getstate(), repr(np.random.get_state()), *attributes]
+
+
+def _pruned(graph: fx.GraphModule, arguments: list[Tensor]) -> Trace:
+    """Drops what no output needs, such as the critic when acting."""
+    graph.graph.eliminate_dead_code(_has_effect)
+    used = []
+    for node, argument in zip(graph.graph.find_nodes(op="placeholder"), arguments, strict=True):
+        if node.users:
+            used.append(argument)
+        else:
+            graph.graph.erase_node(node)
+    graph.recompile()
+    return Trace(graph, used)
+
+
+def _has_effect(node: fx.Node) -> bool:
+    # Batch norm updates its running statistics without its schema saying so.
+    return node.is_impure() or "batch_norm" in str(node.target)

@@ -1,0 +1,69 @@
+"""The actor-critic losses. Every tensor is [B]; coefficients are scalar tensors.
+
+`batch["returns"]`, `batch["advantages"]` and `output.value` are in the critic's normalised units.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchpolicy.losses.advantages import standardize
+
+Batch = dict[str, Tensor]
+Loss = tuple[Tensor, dict[str, Tensor]]  # the scalar to minimise, and statistics by tag
+
+
+class Output(NamedTuple):
+    """What the current weights make of a batch."""
+
+    logp: Tensor  # of the batch's actions
+    entropy: Tensor
+    value: Tensor
+    logits: Tensor  # the model's outputs after masking, [B, num_outputs]
+
+
+def actor_critic(
+    output: Output,
+    batch: Batch,
+    *,
+    value_coeff: Tensor,
+    entropy_coeff: Tensor,
+    normalize_advantages: bool,
+) -> Loss:
+    """The loss of A3C and A2C (Mnih et al. 2016)."""
+    advantages = standardize(batch["advantages"]) if normalize_advantages else batch["advantages"]
+    policy_loss = -(output.logp * advantages).mean()
+    return _with_critic_and_entropy(policy_loss, output, batch, value_coeff, entropy_coeff)
+
+
+def ppo(
+    output: Output,
+    batch: Batch,
+    *,
+    clip: Tensor,
+    value_coeff: Tensor,
+    entropy_coeff: Tensor,
+    normalize_advantages: bool,
+) -> Loss:
+    """PPO's clipped objective (Schulman et al. 2017, eq. 9)."""
+    advantages = standardize(batch["advantages"]) if normalize_advantages else batch["advantages"]
+    log_ratio = (output.logp - batch["logp"]).clamp(-20.0, 20.0)  # exp must stay finite
+    ratio = log_ratio.exp()
+    # The same as min(ratio * A, clipped ratio * A), with a cheaper backward pass.
+    clipped = ratio.detach().clamp(1 - clip, 1 + clip)
+    surrogate, bound = ratio * advantages, clipped * advantages
+    policy_loss = -torch.where(bound < surrogate, bound, surrogate).mean()
+    total, stats = _with_critic_and_entropy(policy_loss, output, batch, value_coeff, entropy_coeff)
+    stats["policy/kl"] = (ratio - 1 - log_ratio).mean()
+    stats["policy/clip_fraction"] = (clipped != ratio).float().mean()
+    return total, stats
+
+
+def _with_critic_and_entropy(
+    policy_loss: Tensor, output: Output, batch: Batch, value_coeff: Tensor, entropy_coeff: Tensor
+) -> Loss:
+    value_loss = torch.nn.functional.mse_loss(output.value, batch["returns"])
+    entropy = output.entropy.mean()
+    total = policy_loss + value_coeff * value_loss - entropy_coeff * entropy
+    return total, {"loss/policy": policy_loss, "loss/value": value_loss, "loss/entropy": entropy}

@@ -1,0 +1,6 @@
+"""Networks from encoded observations to distribution parameters and values."""
+
+from torchpolicy.models.actor_critic import ActorCritic
+from torchpolicy.models.base import Model
+
+__all__ = ["ActorCritic", "Model"]

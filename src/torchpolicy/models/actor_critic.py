@@ -1,0 +1,54 @@
+"""The built-in model."""
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from torchpolicy.config.schema import ModelConfig
+from torchpolicy.models.base import Model
+from torchpolicy.models.layers import cnn, mlp
+
+
+class ActorCritic(Model):
+    """A CNN for each image, an optional LSTM or GRU, then one MLP to act and one to value."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        num_outputs: int,
+        config: ModelConfig,
+    ) -> None:
+        super().__init__(observation_space, action_space, num_outputs, config)
+        nested = isinstance(observation_space, spaces.Dict)
+        boxes = observation_space.values() if nested else [observation_space]  # type: ignore[attr-defined]
+        encoders = [
+            cnn(*b.shape) if len(b.shape) == 3 else (nn.Identity(), b.shape[0]) for b in boxes
+        ]
+        self.encoders = nn.ModuleList(encoder for encoder, _ in encoders)
+        size = sum(size for _, size in encoders)
+        if config.core is not None:
+            cell, states = (nn.LSTMCell, 2) if config.core == "lstm" else (nn.GRUCell, 1)
+            self.core = cell(size, config.core_size)
+            for name, parameter in self.core.named_parameters():
+                (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
+            size = config.core_size
+            self.state_sizes = (size,) * states
+        # A small last layer starts the policy near uniform.
+        self.actor = mlp([size, *config.hidden, num_outputs], config.activation, output_gain=0.01)
+        self.critic = mlp([size, *config.hidden, 1], config.activation, output_gain=1.0)
+
+    def encode(self, obs: Tensor | dict[str, Tensor]) -> Tensor:
+        leaves = obs.values() if isinstance(obs, dict) else [obs]
+        features: list[Tensor] = [f(leaf) for f, leaf in zip(self.encoders, leaves, strict=True)]
+        return torch.cat(features, dim=-1) if len(features) > 1 else features[0]
+
+    def step(self, features: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        if isinstance(self.core, nn.LSTMCell):
+            state = list(self.core(features, tuple(state)))
+        else:
+            state = [self.core(features, state[0])]
+        return state[0], state
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        return self.actor(features), self.critic(features).squeeze(-1)

@@ -1,0 +1,183 @@
+"""Everything between a raw observation and a legal action, as functions of named tensors.
+
+Inputs: `obs...`, and where needed `action_mask`, `episode_start`, `prev_action...`, `prev_reward`,
+`state_in_N` and `noise...`. Training, evaluation and export all run this one module.
+"""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from torchpolicy.config.schema import Config
+from torchpolicy.config.targets import check_arguments, locate
+from torchpolicy.errors import UserError
+from torchpolicy.models import Model
+from torchpolicy.spaces.actions import ActionDistribution, Tensors
+from torchpolicy.spaces.distributions import BoxDistribution, Gaussian
+from torchpolicy.spaces.leaves import Leaves, Spaces
+from torchpolicy.spaces.masks import MASK, MaskLayout
+from torchpolicy.spaces.normalizer import Normalizer
+from torchpolicy.spaces.observations import Image, Vector, preprocessor
+from torchpolicy.spaces.previous import PreviousAction
+
+
+class Network(nn.Module):
+    def __init__(self, env: Spaces, config: Config) -> None:
+        super().__init__()
+        self.config = settings = config.model
+        self.obs, self.actions = Leaves("obs", env.observation), Leaves("action", env.action)
+        self.masks = MaskLayout(env.observation, env.action)
+        if not config.env.action_masks:
+            self.masks.observed = []
+        self.masks.check_observed()
+
+        self._preprocessors = {
+            name: preprocessor(leaf, settings.encoder, settings.normalize_observations)
+            for name, leaf in self.obs.items()
+        }
+        self.preprocessors = nn.ModuleList(self._preprocessors.values())
+        self.has_images = any(isinstance(each, Image) for each in self.preprocessors)
+        if settings.encoder == "cnn" and not self.has_images:
+            raise UserError(
+                f"model=cnn needs an image or a grid, but the observations are {env.observation}.\n"
+                "Use model=auto."
+            )
+        self.previous_action = PreviousAction(env.action) if settings.prev_action else None
+        self.value_normalizer = Normalizer(1)  # stays the identity unless it is merged into
+        self.normalizers = {
+            name: each.normalizer
+            for name, each in self._preprocessors.items()
+            if isinstance(each, Vector) and each.normalizer is not None
+        } | ({"returns": self.value_normalizer} if settings.normalize_values else {})
+
+        distribution = ActionDistribution(env.action, self._continuous_distribution())
+        model_class = locate("model", settings, Model)
+        self.model: Model = model_class(
+            self._encoded_space(), env.action, distribution.num_outputs, settings
+        )
+        # Held by the model, so that `model.variables()` lists everything that is learned.
+        self.model.add_module("action_distribution", distribution)
+        self.state_inputs = [f"state_in_{i}" for i in range(len(self.model.state_sizes))]
+        self.state_outputs = [f"state_out_{i}" for i in range(len(self.model.state_sizes))]
+        previous = [*(self.previous_action.leaves if self.previous_action else ())]
+        previous += ["prev_reward"] * settings.prev_reward
+        remembers = bool(previous or self.state_inputs)
+        # What the env must provide at each step.
+        self.env_inputs = [*self.obs, *[MASK] * env.masked, *previous]
+        self.env_inputs += ["episode_start"] * remembers
+        self.eval()
+
+    @property
+    def distribution(self) -> ActionDistribution:
+        distribution = self.model.action_distribution
+        assert isinstance(distribution, ActionDistribution)
+        return distribution
+
+    def initial_state(self, rows: int) -> dict[str, np.ndarray]:
+        sizes = zip(self.state_inputs, self.model.state_sizes, strict=True)
+        return {name: np.zeros((rows, size), np.float32) for name, size in sizes}
+
+    def forward(self, inputs: Tensors, steps: int = 1) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """Masked logits, the normalised value, and the next state.
+
+        The rows are sequences of `steps` steps laid end to end; the state has one row for each.
+        """
+        rows = inputs[next(iter(self.obs))].shape[0]
+        features = self.model.encode(self._encode(inputs))
+        state = [inputs[name] for name in self.state_inputs]
+        if state:
+            features, state = self._unroll(features, state, inputs.get("episode_start"), steps)
+        logits, value = self.model(features)
+        if logits.shape != (rows, self.model.num_outputs) or value.numel() != rows:
+            raise UserError(
+                f"{self.config.target} returned shapes {tuple(logits.shape)} and "
+                f"{tuple(value.shape)}.\nReturn outputs of shape "
+                f"({rows}, {self.model.num_outputs}) and values of shape ({rows},)."
+            )
+        if masks := [MASK] if MASK in inputs else self.masks.observed:
+            flags = [inputs[name].reshape(rows, -1).bool() for name in masks]
+            logits = self.distribution.mask(logits, torch.cat(flags, 1) if flags[1:] else flags[0])
+        return logits, value.reshape(rows), state
+
+    def act(self, inputs: Tensors, wanted: Collection[str] | None = None) -> Tensors:
+        """The `wanted` ones of `action...`, `sample...`, `unclipped...`, `logits`, `logp`, `value`
+        (in reward units) and `state_out_N`. Samples if `inputs` holds noise."""
+        with torch.no_grad():
+            logits, value, state = self(inputs)
+            outputs = self.distribution.choose(logits, inputs)
+            outputs.update(zip(self.state_outputs, state, strict=True), logits=logits)
+            if wanted is None or "value" in wanted:
+                outputs["value"] = self.value_normalizer.invert(value)
+            if wanted is None or "logp" in wanted:
+                outputs["logp"] = self.distribution.log_prob(logits, outputs)
+                outputs |= self.distribution.unclipped(outputs)
+        return outputs if wanted is None else {name: outputs[name] for name in wanted}
+
+    def measure(self, batch: Tensors) -> Tensors:
+        return {f"moments.{k}": each.measure(batch[k]) for k, each in self.normalizers.items()}
+
+    def merge(self, moments: Tensors, rows: int) -> Tensors:
+        for name, normalizer in self.normalizers.items():
+            normalizer.merge(moments[f"moments.{name}"], rows)
+        return {}
+
+    def _encode(self, inputs: Tensors) -> Any:
+        encoded = {
+            name.removeprefix("obs."): each(inputs[name])
+            for name, each in self._preprocessors.items()
+        }
+        starts = inputs.get("episode_start")
+        if self.previous_action is not None:
+            encoded["prev_action"] = self.previous_action(inputs, starts)
+        if self.config.prev_reward:
+            reward = inputs["prev_reward"].float()
+            reward = reward if starts is None else reward.masked_fill(starts, 0.0)
+            # Logarithmic, so that rewards of any scale suit the first layer.
+            encoded["prev_reward"] = (reward.sign() * reward.abs().log1p()).unsqueeze(1)
+        return encoded if isinstance(self.model.observation_space, spaces.Dict) else encoded["obs"]
+
+    def _unroll(
+        self, features: Any, state: list[Tensor], starts: Tensor | None, steps: int
+    ) -> tuple[Tensor, list[Tensor]]:
+        def by_step(rows: Tensor) -> tuple[Tensor, ...]:
+            return rows.unflatten(0, (-1, steps)).unbind(1) if steps > 1 else (rows,)
+
+        if isinstance(features, dict):
+            columns = zip(*map(by_step, features.values()), strict=True)
+            sequence: Any = [dict(zip(features, column, strict=True)) for column in columns]
+        else:
+            sequence = by_step(features)
+        fresh = None if starts is None else by_step(starts.unsqueeze(1))
+        outputs = []
+        for t in range(steps):
+            if fresh is not None:
+                state = [torch.where(fresh[t], 0.0, tensor) for tensor in state]
+            output, state = self.model.step(sequence[t], state)
+            outputs.append(output)
+        return (torch.stack(outputs, 1).flatten(0, 1) if steps > 1 else outputs[0]), list(state)
+
+    def _encoded_space(self) -> spaces.Space:
+        shapes = {k.removeprefix("obs."): each.shape for k, each in self._preprocessors.items()}
+        extra = {"prev_action": self.previous_action.shape} if self.previous_action else {}
+        extra |= {"prev_reward": (1,)} if self.config.prev_reward else {}
+        for name in extra.keys() & shapes.keys():
+            raise UserError(f"the observation already has {name}. Remove model.{name}=true.")
+        boxes = [(k, spaces.Box(-np.inf, np.inf, shape)) for k, shape in (shapes | extra).items()]
+        return boxes[0][1] if "obs" in self.obs and not extra else spaces.Dict(boxes)
+
+    def _continuous_distribution(self) -> Any:
+        custom, init_log_std = self.config.distribution, self.config.init_log_std
+        has_box = any(isinstance(leaf.space, spaces.Box) for leaf in self.actions.values())
+        if not has_box and (custom or init_log_std):
+            key = "distribution" if custom else "init_log_std"
+            raise UserError(f"model.{key} has no effect without continuous actions. Remove it.")
+        if custom is None:
+            return partial(Gaussian, init_log_std=init_log_std)
+        distribution = locate("model.distribution", custom, BoxDistribution)
+        check_arguments("model.distribution", custom, distribution, given=1)
+        return partial(distribution, **custom.options)

@@ -1,0 +1,92 @@
+"""The first half of an update: from a batch to one flat gradient."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpolicy.config.schema import LossConfig
+from torchpolicy.config.targets import locate
+from torchpolicy.errors import UserError
+from torchpolicy.losses.policy_gradient import Loss, Output
+from torchpolicy.network import Network
+from torchpolicy.schedules import interpolate
+from torchpolicy.spaces.actions import Tensors
+
+
+class Objective:
+    """A function of named tensors, so that it can be compiled whole.
+
+    Beside the batch's columns it takes `coefficients`; `rows`, which picks a minibatch ([B], or
+    [B, steps] for sequences); and optionally `keep`, which picks the rows that are not padding.
+    """
+
+    def __init__(self, network: Network, config: LossConfig) -> None:
+        self._network, self._config = network, config
+        self._points = config.coefficients
+        self.statistics: tuple[str, ...] = ()  # the tags of the `statistics` output
+
+    @cached_property
+    def _loss(self) -> Callable[..., Loss]:
+        return locate("loss", self._config)  # not sooner: acting needs no loss
+
+    def coefficients(self, timestep: int) -> dict[str, float]:
+        return {name: interpolate(points, timestep) for name, points in self._points.items()}
+
+    def coefficient_array(self, timestep: int) -> np.ndarray:
+        return np.array(list(self.coefficients(timestep).values()), np.float32)
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        network, batch = self._network, dict(inputs)
+        coefficients = dict(zip(self._points, batch.pop("coefficients").unbind(), strict=True))
+        rows, keep = batch.pop("rows", None), batch.pop("keep", None)
+        steps, state = 1, {}
+        if rows is not None:
+            first, steps = (rows[:, 0], rows.shape[1]) if rows.ndim == 2 else (rows, 1)
+            state = {name: batch.pop(name).index_select(0, first) for name in network.state_inputs}
+            batch = {name: x.index_select(0, rows.flatten()) for name, x in batch.items()}
+        network.train()
+        try:
+            with torch.enable_grad():
+                logits, value, _ = network(batch | state, steps)
+                if keep is not None:
+                    logits, value = logits.index_select(0, keep), value.index_select(0, keep)
+                    batch = {name: x.index_select(0, keep) for name, x in batch.items()}
+                total, statistics = self._evaluate(logits, value, batch, coefficients)
+                parameters = [p for p in network.model.parameters() if p.requires_grad]
+                gradients = torch.autograd.grad(total, parameters, materialize_grads=True)
+        finally:
+            network.eval()
+        self._check(statistics := {"loss/total": total, **statistics})
+        return {
+            "gradient": torch.cat([gradient.reshape(-1) for gradient in gradients]),
+            "statistics": torch.stack([x.detach().float() for x in statistics.values()]),
+        }
+
+    def _evaluate(
+        self, logits: Tensor, value: Tensor, batch: Tensors, coefficients: Tensors
+    ) -> Loss:
+        distribution, normalizer = self._network.distribution, self._network.value_normalizer
+        if "returns" in batch:
+            batch["returns"] = normalizer(batch["returns"])
+        if "advantages" in batch:
+            batch["advantages"] = batch["advantages"] * normalizer.scale
+        logp, entropy = distribution.log_prob(logits, batch), distribution.entropy(logits)
+        arguments = self._config.options | coefficients
+        return self._loss(Output(logp, entropy, value, logits), _Columns(batch), **arguments)
+
+    def _check(self, statistics: Tensors) -> None:
+        self.statistics = self.statistics or tuple(statistics)
+        scalars = all(isinstance(x, Tensor) and x.ndim == 0 for x in statistics.values())
+        if not scalars or tuple(statistics) != self.statistics:
+            raise UserError(
+                f"{self._config.target} must return the same statistics on every call, each a "
+                "scalar tensor.\nTake the mean of any that has rows, and do not call .item()."
+            )
+
+
+class _Columns(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise UserError(f"the loss needs batch['{name}'], but the batch has {', '.join(self)}.")

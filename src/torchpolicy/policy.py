@@ -1,0 +1,218 @@
+"""TorchPolicy: acting and learning behind one lock, with NumPy in and copies out."""
+
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchpolicy.batches import BatchReader, to_numpy
+from torchpolicy.config.schema import Config
+from torchpolicy.config.targets import check_arguments, is_built_in, locate
+from torchpolicy.config.validation import parse
+from torchpolicy.errors import UserError
+from torchpolicy.fastpath import Mode, Repeated
+from torchpolicy.hooks import Hooks
+from torchpolicy.network import Network
+from torchpolicy.objective import Objective
+from torchpolicy.runs import checkpoints
+from torchpolicy.seeding import Stream, derive_seed
+from torchpolicy.spaces.description import describe, rebuild
+from torchpolicy.spaces.leaves import Arrays, Spaces
+from torchpolicy.spaces.masks import MASK
+from torchpolicy.updater import Updater
+
+Statistics = dict[str, float]
+CALLS_BEFORE_TRACING = 100  # a few calls should not pay the second that tracing takes
+
+
+class TorchPolicy:
+    """Get one from `torchpolicy.load`. docs/python.md gives the schema of a batch."""
+
+    def __init__(self, env: Spaces, config: Config) -> None:
+        self.spaces, self.config = env, config
+        self.observation_space, self.action_space = env.observation, env.action
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(derive_seed(config.seed, Stream.WEIGHTS))
+            self.network = Network(env, config)
+        self.model = self.network.model
+        self.hooks: Hooks | None = None
+        if config.hooks is not None:
+            hooks = locate("hooks", config.hooks, Hooks)
+            check_arguments("hooks", config.hooks, hooks, given=0)
+            self.hooks = hooks(**config.hooks.options)
+        self.objective = Objective(self.network, config.loss)
+        self._reader = BatchReader(self.network)
+        self._rng = np.random.default_rng()
+        self._lock = threading.RLock()
+        self._flatten_parameters()
+
+    def _flatten_parameters(self) -> None:
+        self.updater = Updater(self.model, self.config, self.hooks)
+        self._act = Repeated(self.network.act, self.network, self.acting_mode, CALLS_BEFORE_TRACING)
+        compiles = self.config.compile is True
+        mode = Mode.COMPILE if compiles else self.learning_mode
+        patience = 0 if compiles else CALLS_BEFORE_TRACING
+        self._gradients = Repeated(self.objective, self.network, mode, patience)
+
+    @property
+    def acting_mode(self) -> Mode:
+        """A graph would freeze Python state in a user's code, so that is traced only on request."""
+        config = self.config
+        trusted = is_built_in(config.model) and is_built_in(config.model.distribution)
+        traces = trusted if config.compile == "auto" else config.compile
+        return Mode.REPLAY if traces else Mode.EAGER
+
+    @property
+    def learning_mode(self) -> Mode:
+        trusted = is_built_in(self.config.loss) or self.config.compile is True
+        return self.acting_mode if trusted else Mode.EAGER
+
+    def is_recurrent(self) -> bool:
+        return bool(self.model.state_sizes)
+
+    def num_state_tensors(self) -> int:
+        return len(self.model.state_sizes)
+
+    def get_initial_state(self, batch_size: int = 1) -> list[np.ndarray]:
+        return list(self.network.initial_state(batch_size).values())
+
+    def compute_actions(
+        self,
+        obs_batch: Any,
+        state: Sequence[Any] | None = None,
+        explore: bool = False,
+        *,
+        episode_start: Any = None,
+        action_mask: Any = None,
+        prev_actions: Any = None,
+        prev_rewards: Any = None,
+        timestep: int = 0,
+    ) -> tuple[Any, list[np.ndarray], dict[str, Any]]:
+        """Legal actions, the next state, and `value`, `logp`, `logits` and `unclipped_actions`."""
+        network = self.network
+        if self.spaces.masked and action_mask is None:
+            warnings.warn("trained with action masks: pass action_mask", stacklevel=2)
+        inputs = self._reader.for_acting(
+            {
+                "obs": obs_batch,
+                "state": state,
+                "episode_start": episode_start,
+                MASK: action_mask,
+                "prev_actions": prev_actions,
+                "prev_rewards": prev_rewards,
+            }
+        )
+        with self._lock:
+            if explore:
+                inputs |= network.distribution.noise(self._rng, len(next(iter(inputs.values()))))
+            outputs = self._act(inputs)
+        extra: dict[str, Any] = {name: outputs[name] for name in ("value", "logp", "logits")}
+        unclipped = {k: outputs["unclipped" + k.removeprefix("action")] for k in network.actions}
+        extra["unclipped_actions"] = network.actions.nest(unclipped)
+        if self.hooks is not None:
+            tensors = {name: torch.tensor(array) for name, array in (inputs | outputs).items()}
+            added = self.hooks.extra_outputs(tensors, timestep)
+            extra |= {name: to_numpy(name, value).copy() for name, value in added.items()}
+        return network.actions.nest(outputs), [outputs[k] for k in network.state_outputs], extra
+
+    def compute_gradients(
+        self, batch: Mapping[str, Any], timestep: int = 0
+    ) -> tuple[list[np.ndarray], Statistics]:
+        """Unclipped gradients, one for each of `model.trainable_variables()`, and statistics."""
+        inputs = self._reader.for_learning(batch)
+        inputs["coefficients"] = self.objective.coefficient_array(timestep)
+        with self._lock:
+            self._follow_frozen_parameters()
+            outputs = self._gradients(inputs)
+            gradients = self.updater.split(torch.from_numpy(outputs["gradient"]))
+        statistics = zip(self.objective.statistics, outputs["statistics"].tolist(), strict=True)
+        return [gradient.numpy() for gradient in gradients.values()], dict(statistics)
+
+    def apply_gradients(self, gradients: Sequence[Any], timestep: int = 0) -> Statistics:
+        """Clips the gradients and takes one optimizer step, with the schedule at `timestep`."""
+        with self._lock:
+            self._follow_frozen_parameters()
+            parameters = self.updater.parameters
+            if len(gradients) != len(parameters):
+                raise UserError(f"got {len(gradients)} gradients for {len(parameters)} variables.")
+            arrays = _matching(dict(zip(parameters, gradients, strict=True)), parameters)
+            flat = np.concatenate([array.ravel() for array in arrays.values()], dtype=np.float32)
+            norm = self.updater.apply(torch.from_numpy(flat), timestep)
+        return {"grad/global_norm": norm, "schedule/lr": self.updater.learning_rate(timestep)}
+
+    def learn_on_batch(self, batch: Mapping[str, Any], timestep: int = 0) -> Statistics:
+        with self._lock:
+            gradients, statistics = self.compute_gradients(batch, timestep)
+            return statistics | self.apply_gradients(gradients, timestep)
+
+    def _follow_frozen_parameters(self) -> None:
+        trainable = [name for name, p in self.model.named_parameters() if p.requires_grad]
+        if trainable != list(self.updater.parameters):
+            self._flatten_parameters()
+
+    def get_weights(self) -> Arrays:
+        """Parameters, buffers and normaliser statistics, by name."""
+        with self._lock:
+            return {name: x.numpy().copy() for name, x in self.network.state_dict().items()}
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        with self._lock:
+            own = self.network.state_dict()
+            if wrong := sorted(own.keys() ^ weights.keys()):
+                problem = "lack" if wrong[0] in own else "have an unknown"
+                raise UserError(f"the weights {problem} {wrong[0]}; they are another model's.")
+            arrays = _matching(weights, own)
+            self.network.load_state_dict({name: torch.tensor(x) for name, x in arrays.items()})
+
+    def export_model(self, path: str | PathLike[str]) -> Path:
+        """Writes the deterministic policy as `.onnx` or `.pt2`, after checking it against this."""
+        from torchpolicy.runs.export import export
+
+        with self._lock:
+            return export(self.network, Path(path))
+
+    def export_checkpoint(self, path: str | PathLike[str]) -> Path:
+        """Writes a `.safetensors` file, or a directory, that `torchpolicy.load` opens."""
+        file = checkpoints.export_path(Path(path))
+        checkpoints.write(file, self.state())
+        return file
+
+    def state(self) -> dict[str, Any]:
+        with self._lock:
+            return {
+                "config": self.config.to_dict(),
+                "observation_space": describe(self.observation_space),
+                "action_space": describe(self.action_space),
+                "masked": self.spaces.masked,
+                "weights": self.get_weights(),
+                "trainable": list(self.updater.parameters),
+                "optimizer": checkpoints.snapshot(self.updater.state()),
+            }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], config: Config | None = None) -> "TorchPolicy":
+        policy = cls(spaces_of(state), config or parse(state["config"]))
+        policy.set_weights(state["weights"])
+        for name, parameter in policy.model.named_parameters():
+            parameter.requires_grad_(name in state["trainable"])
+        policy._follow_frozen_parameters()
+        policy.updater.load_state(state["optimizer"])
+        return policy
+
+
+def spaces_of(state: dict[str, Any]) -> Spaces:
+    observation, action = rebuild(state["observation_space"]), rebuild(state["action_space"])
+    return Spaces(observation, action, state["masked"])
+
+
+def _matching(given: Mapping[str, Any], own: Mapping[str, torch.Tensor]) -> Arrays:
+    arrays = {name: to_numpy(name, value) for name, value in given.items()}
+    for name, array in arrays.items():
+        if array.shape != own[name].shape:
+            raise UserError(f"{name} has shape {tuple(own[name].shape)}, but got {array.shape}.")
+    return arrays

@@ -1,0 +1,113 @@
+"""A checkpoint is one safetensors file: the arrays, and JSON that says where each belongs."""
+
+import json
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from torchpolicy.errors import UserError
+from torchpolicy.runs.files import write_atomically
+
+FORMAT_VERSION = 1
+SUFFIX = ".safetensors"
+
+
+def path_in(run_dir: Path, which: str) -> Path:
+    return run_dir / "checkpoints" / f"{which}{SUFFIX}"
+
+
+def find(path: Path, which: str = "latest") -> Path:
+    """The checkpoint file of a run directory, or `path` itself if it is a file."""
+    if which not in ("latest", "best"):
+        raise UserError(f"checkpoint must be 'latest' or 'best', not {which!r}.")
+    path = path.expanduser()
+    if path.is_file():
+        return path
+    if path_in(path, which).is_file():
+        return path_in(path, which)
+    if not path.is_dir():
+        raise UserError(f"{path} does not exist.\nGive the run directory that training printed.")
+    if path_in(path, "latest").is_file():
+        raise UserError(f"{path} has no best checkpoint, as it was never evaluated. Use 'latest'.")
+    inside = sorted(path.glob(f"*/checkpoints/latest{SUFFIX}"))
+    hint = f"Name one run, such as {inside[0].parents[1]}." if inside else "Give a run directory."
+    raise UserError(f"{path} holds no checkpoint.\n{hint}")
+
+
+def export_path(path: Path) -> Path:
+    file = path if path.suffix == SUFFIX else path_in(path, "latest")
+    if file.is_file() and "training" in read(file):
+        raise UserError(f"{file} is what its run would resume from.\nExport to another path.")
+    return file
+
+
+def snapshot(tree: Any) -> Any:
+    """A copy whose tensors are NumPy arrays."""
+    return _map_arrays(tree, lambda array: array.copy())
+
+
+def write(path: Path, tree: dict[str, Any]) -> None:
+    arrays: dict[str, np.ndarray] = {}
+
+    def store(array: np.ndarray) -> dict[str, str]:
+        key = str(len(arrays))
+        arrays[key] = np.require(array, requirements="C")
+        return {"$array": key}
+
+    text = json.dumps(_map_arrays(tree, store))
+    metadata = {
+        "torchpolicy_format": str(FORMAT_VERSION),
+        "tree": text,
+        "checksum": _checksum(text, arrays),
+    }
+    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+
+
+def read(path: Path) -> dict[str, Any]:
+    damaged = (
+        f"{path} is damaged, or is not a torchpolicy checkpoint.\n"
+        "Restore it from a copy, or start from the run's other checkpoint with init_from=FILE."
+    )
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+            arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        version = int(metadata["torchpolicy_format"])
+    except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
+        raise UserError(damaged) from error
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, newer than this torchpolicy's "
+            f"{FORMAT_VERSION}.\nUpgrade torchpolicy."
+        )
+    text = metadata.get("tree", "")
+    if metadata.get("checksum") != _checksum(text, arrays):
+        raise UserError(damaged)
+    tree: dict[str, Any] = json.loads(
+        text, object_hook=lambda node: arrays[node["$array"]] if "$array" in node else node
+    )
+    return tree
+
+
+def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
+    total = zlib.crc32(text.encode())
+    for key, array in sorted(arrays.items()):
+        total = zlib.crc32(array.tobytes(), zlib.crc32(f"{key}{array.dtype}".encode(), total))
+    return str(total)
+
+
+def _map_arrays(tree: Any, function: Callable[[np.ndarray], Any]) -> Any:
+    if isinstance(tree, dict):
+        return {key: _map_arrays(value, function) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [_map_arrays(value, function) for value in tree]
+    if isinstance(tree, torch.Tensor):
+        return function(tree.detach().numpy())
+    if isinstance(tree, np.ndarray):
+        return function(tree)
+    return tree.item() if isinstance(tree, np.generic) else tree

@@ -1,0 +1,43 @@
+"""Statistics: gathered cheaply on the hot path, and averaged when the run logs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from numbers import Real
+
+import numpy as np
+
+from torchpolicy.envs.base import Episode
+
+
+class Tally:
+    """Rows of values under their tags, kept until the next log."""
+
+    def __init__(self) -> None:
+        self.rows: defaultdict[tuple[str, ...], list[Sequence[float]]] = defaultdict(list)
+
+    def add(self, tags: tuple[str, ...], values: Sequence[float]) -> None:
+        self.rows[tags].append(values)
+
+    def add_episodes(self, episodes: Iterable[Episode], info_keys: list[str]) -> None:
+        for episode in episodes:
+            self.add(("episode/return", "episode/length"), (episode.total_reward, episode.length))
+            for key in info_keys:
+                if isinstance(value := episode.info.get(key), Real | np.bool_):
+                    self.add((f"episode/{key}",), (float(value),))
+
+    def take(self) -> dict[str, tuple[float, int]]:
+        """Empties the tally into each tag's sum and count, which is what A3C workers send."""
+        totals = {}
+        for tags, rows in self.rows.items():
+            sums = np.sum(rows, axis=0, dtype=np.float64).tolist()
+            totals.update({tag: (total, len(rows)) for tag, total in zip(tags, sums, strict=True)})
+        self.rows.clear()
+        return totals
+
+
+def means(totals: Iterable[dict[str, tuple[float, int]]]) -> dict[str, float]:
+    sums: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for each in totals:
+        for tag, pair in each.items():
+            sums[tag] += pair
+    return {tag: float(total / count) for tag, (total, count) in sums.items()}

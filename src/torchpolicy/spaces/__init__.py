@@ -1,0 +1,1 @@
+"""Gymnasium spaces to tensors and back."""

@@ -1,0 +1,172 @@
+"""Distributions over one leaf of an action space.
+
+A *sample* is an action in the distribution's own units, [B, size] and unclipped. Log-probabilities
+are of samples; `to_env` makes a sample legal.
+"""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from torchpolicy.spaces.leaves import categories
+from torchpolicy.spaces.observations import check_category_count
+
+# Finite, so that a masked action adds 0 x finite to the entropy rather than NaN.
+MASKED_LOGIT = -1e30
+LOG_STD_RANGE = (-7.0, 4.0)
+
+
+class Distribution(nn.Module):
+    """`outputs` is this leaf's share of the model's outputs, [B, num_outputs]."""
+
+    num_outputs: int
+
+    def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """All the randomness that `sample` needs, [*shape, ...], drawn once per rollout."""
+        raise NotImplementedError
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def entropy(self, outputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def to_env(self, sample: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def from_env(self, action: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Categorical(Distribution):
+    """Independent choices: one for Discrete, several for MultiDiscrete and MultiBinary."""
+
+    starts: Tensor
+    columns: Tensor
+    padding: Tensor
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        check_category_count(space)
+        counts, starts = categories(space)
+        self.num_outputs = int(counts.sum())
+        self._shape, self._dtype = space.shape or (), _torch_dtype(space.dtype)
+        self._table = (len(counts), int(counts.max()))
+        padding = np.arange(counts.max()) >= counts[:, None]
+        self._ragged, self._shifted = bool(padding.any()), bool(starts.any())
+        columns = np.cumsum(~padding.ravel()) - 1
+        self.register_buffer("starts", torch.tensor(starts), persistent=False)
+        self.register_buffer("columns", torch.tensor(columns), persistent=False)
+        self.register_buffer("padding", torch.tensor(padding.ravel()), persistent=False)
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        """[B, choices, values], with short choices padded by impossible values."""
+        if self._ragged:
+            outputs = outputs.index_select(1, self.columns).masked_fill(self.padding, MASKED_LOGIT)
+        return outputs.reshape(-1, *self._table)
+
+    def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.gumbel(size=shape + self._table)
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        return (self._logits(outputs) + noise).argmax(-1)
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return self._logits(outputs).argmax(-1)
+
+    def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
+        chosen = self._logits(outputs).log_softmax(-1).gather(-1, sample.unsqueeze(-1))
+        return chosen.sum((1, 2)) if self._table[0] > 1 else chosen.reshape(-1)
+
+    def entropy(self, outputs: Tensor) -> Tensor:
+        log_probs = self._logits(outputs).log_softmax(-1)
+        # Clamped, or the huge log of a masked action could overflow in the backward pass.
+        return -(log_probs.exp() * log_probs.clamp(min=-100.0)).sum((1, 2))
+
+    def to_env(self, sample: Tensor) -> Tensor:
+        action = sample + self.starts if self._shifted else sample
+        return action.reshape(-1, *self._shape).to(self._dtype)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return action.reshape(-1, self._table[0]).long() - self.starts
+
+
+class BoxDistribution(Distribution):
+    """Base of continuous distributions. Samples of -1 and 1 are the space's bounds."""
+
+    low: Tensor
+    high: Tensor
+    center: Tensor
+    radius: Tensor
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        self.size = math.prod(space.shape)
+        self._shape, self._dtype = space.shape, _torch_dtype(space.dtype)
+        low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+        # Envs often write "unbounded" as the largest number of their type.
+        has_low, has_high = low > -1e18, high < 1e18
+        finite_low, finite_high = np.where(has_low, low, 0), np.where(has_high, high, 0)
+        bounded = has_low & has_high
+        center = np.where(bounded, (finite_low + finite_high) / 2, np.clip(0, low, high))
+        radius = np.where(bounded & (high > low), (finite_high - finite_low) / 2, 1)
+        dtype = torch.float32 if space.dtype == np.float32 else torch.float64
+        for name, value in {"low": low, "high": high, "center": center, "radius": radius}.items():
+            self.register_buffer(name, torch.tensor(value, dtype=dtype), persistent=False)
+
+    def to_env(self, sample: Tensor) -> Tensor:
+        action = torch.addcmul(self.center, sample.to(self.center.dtype), self.radius)
+        if not self._dtype.is_floating_point:
+            action = action.round()
+        return action.clamp(self.low, self.high).reshape(-1, *self._shape).to(self._dtype)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        flat = action.reshape(-1, self.size).to(self.center.dtype)
+        return ((flat - self.center) / self.radius).float()
+
+    def unclipped(self, sample: Tensor) -> Tensor:
+        """The sample in the env's units: what `from_env` turns back into the same sample."""
+        return (self.center + sample * self.radius).reshape(-1, *self._shape)
+
+
+class Gaussian(BoxDistribution):
+    """Diagonal, with a learned standard deviation that does not depend on the observation."""
+
+    def __init__(self, space: spaces.Box, init_log_std: float = 0.0) -> None:
+        super().__init__(space)
+        self.num_outputs = self.size
+        self.log_std = nn.Parameter(torch.full((self.size,), float(init_log_std)))
+
+    def _log_std(self) -> Tensor:
+        return self.log_std.clamp(*LOG_STD_RANGE)
+
+    def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.standard_normal((*shape, self.size))
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        return torch.addcmul(outputs, noise, self._log_std().exp())
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        return outputs
+
+    def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
+        log_std = self._log_std()
+        distance = ((sample - outputs) / log_std.exp()).square().sum(-1)
+        return -0.5 * distance - (log_std.sum() + 0.5 * self.size * math.log(2 * math.pi))
+
+    def entropy(self, outputs: Tensor) -> Tensor:
+        total = self._log_std().sum() + 0.5 * self.size * math.log(2 * math.pi * math.e)
+        return total.expand(outputs.shape[0])
+
+
+def _torch_dtype(dtype: np.dtype | None) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, dtype)).dtype

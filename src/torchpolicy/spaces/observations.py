@@ -1,0 +1,119 @@
+"""One leaf of a raw observation, [B, *shape], as the float32 tensor that a model sees."""
+
+import math
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from torchpolicy.errors import UserError
+from torchpolicy.spaces.leaves import Leaf, categories
+from torchpolicy.spaces.normalizer import Normalizer
+
+MAX_CATEGORIES = 100_000
+SMALLEST_IMAGE = 8  # smaller grids usually hold symbols, which learn better normalised and flat
+
+
+class Preprocessor(nn.Module):
+    shape: tuple[int, ...]  # of one encoded row
+
+
+class Vector(Preprocessor):
+    """Flattened, and standardised to within 10 deviations if there is a normaliser."""
+
+    def __init__(self, leaf: Leaf, normalize: bool) -> None:
+        super().__init__()
+        self.shape = (math.prod(leaf.shape),)
+        # Wide types are centred before they are narrowed, or a large offset would eat their digits.
+        fits = np.can_cast(leaf.dtype, np.float32)
+        self._dtype = torch.float32 if fits else torch.float64
+        self.normalizer = Normalizer(self.shape[0], self._dtype) if normalize else None
+
+    def forward(self, raw: Tensor) -> Tensor:
+        flat = raw.reshape(-1, *self.shape).to(self._dtype)
+        if self.normalizer is not None:
+            flat = self.normalizer(flat).clamp(-10.0, 10.0)
+        return flat.float()
+
+
+class OneHot(Preprocessor):
+    values: Tensor
+    owners: Tensor
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        counts, starts = categories(space)
+        check_category_count(space)
+        self.shape, self._choices = (int(counts.sum()),), len(counts)
+        values = np.concatenate([np.arange(n) + s for n, s in zip(counts, starts, strict=True)])
+        owners = np.repeat(np.arange(len(counts)), counts)
+        self.register_buffer("values", torch.tensor(values), persistent=False)
+        self.register_buffer("owners", torch.tensor(owners), persistent=False)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        flat = raw.reshape(-1, self._choices).long()
+        spread = flat if self._choices == 1 else flat.index_select(1, self.owners)
+        return (spread == self.values).float()
+
+
+class Image(Preprocessor):
+    """[B, channels, height, width], with the space's bounds at 0 and 1. Frames become channels."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self._raw_shape = leaf.shape
+        self._channels_last = _channels_last(leaf.shape)
+        height, width = _height_and_width(leaf.shape)
+        self.shape = (math.prod(leaf.shape) // (height * width), height, width)
+        is_box = isinstance(leaf.space, spaces.Box)
+        low, high = (
+            (float(leaf.space.low.min()), float(leaf.space.high.max())) if is_box else (0, 1)
+        )
+        self._low, self._range = (low, high - low) if 0 < high - low < 1e30 else (0, 1)
+
+    def forward(self, raw: Tensor) -> Tensor:
+        if self._channels_last:
+            raw = raw.movedim(-1, -3)
+        pixels = raw.reshape(-1, *self.shape).float()
+        return (pixels - self._low if self._low else pixels) / self._range
+
+
+def preprocessor(leaf: Leaf, encoder: str, normalize: bool) -> Preprocessor:
+    if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
+        return OneHot(leaf.space)
+    if _is_image(leaf, encoder):
+        return Image(leaf)
+    return Vector(leaf, normalize and isinstance(leaf.space, spaces.Box))
+
+
+def check_category_count(space: spaces.Space) -> None:
+    if categories(space)[0].sum() > MAX_CATEGORIES:
+        raise UserError(
+            f"{space} has more than {MAX_CATEGORIES:,} values.\n"
+            "Split it into a MultiDiscrete of smaller choices, or use a Box."
+        )
+
+
+def _is_image(leaf: Leaf, encoder: str) -> bool:
+    if encoder == "mlp" or not 2 <= len(leaf.shape) <= 4:
+        return False
+    if encoder == "cnn":
+        return True
+    # A float matrix is far more often a table or a stack of vectors than a picture.
+    pictorial = len(leaf.shape) > 2 or leaf.dtype == np.uint8
+    return pictorial and min(_height_and_width(leaf.shape)) >= SMALLEST_IMAGE
+
+
+def _channels_last(shape: tuple[int, ...]) -> bool:
+    """Height equals width where two axes are equal; otherwise the channels are the shorter end."""
+    if len(shape) < 3:
+        return False
+    first, middle, last = shape[-3:]
+    if (first == middle) != (middle == last) and middle > 4:
+        return first == middle
+    return last < first
+
+
+def _height_and_width(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[-3:-1] if _channels_last(shape) else shape[-2:]

@@ -1,0 +1,1 @@
+"""The one loop, and what each algorithm does in an iteration of it."""

@@ -1,0 +1,47 @@
+"""A policy wired to a batch of envs, through arrays that both sides use in place."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from torchpolicy.envs.base import BatchedEnv, Episode
+from torchpolicy.fastpath import Program
+from torchpolicy.policy import TorchPolicy
+from torchpolicy.spaces.leaves import Arrays
+
+
+class Actor:
+    """Each step is `decide()`, which fills `outputs`, and then `advance()`."""
+
+    def __init__(
+        self, policy: TorchPolicy, env: BatchedEnv, noise: Arrays, outputs: Sequence[str] = ()
+    ) -> None:
+        """With no `noise` it takes the most likely actions."""
+        self.policy, self.env = policy, env
+        network = policy.network
+        self.state = network.initial_state(env.num_envs)
+        self.inputs = {name: env.frame[name] for name in network.env_inputs} | self.state
+        wanted = [*network.actions, *network.state_outputs, *outputs]
+        program = self.bind(self.inputs | noise, wanted)
+        self.decide = program.run
+        self.outputs = {name: tensor.numpy() for name, tensor in program.outputs.items()}
+        self._actions = [self.outputs[name] for name in network.actions]
+        next_state = [self.outputs[name] for name in network.state_outputs]
+        self._carried = list(zip(self.state.values(), next_state, strict=True))
+
+    def bind(self, inputs: Arrays, wanted: Sequence[str]) -> Program:
+        network = self.policy.network
+        act = partial(network.act, wanted=wanted)
+        return Program(act, network, as_tensors(inputs), self.policy.acting_mode)
+
+    def advance(self) -> list[Episode]:
+        episodes = self.env.step(self._actions)
+        for state, following in self._carried:
+            state[...] = following
+        return episodes
+
+
+def as_tensors(arrays: Arrays) -> dict[str, torch.Tensor]:
+    """Views of the same memory."""
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -1,0 +1,40 @@
+"""What the loop needs of an algorithm."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torchpolicy.fastpath import Mode
+
+
+class Algorithm(ABC):
+    """Trains the policy that it was built with, in place. Building it does all the start-up."""
+
+    steps: int  # real env steps learned from
+    updates: int  # optimizer steps
+    mode: Mode  # how its updates really run
+
+    @abstractmethod
+    def advance(self, pause_at: int) -> None:
+        """Does a little more training, and goes no further than it must past `pause_at` steps."""
+
+    @abstractmethod
+    def statistics(self) -> dict[str, float]:
+        """Means since the last call, by tag."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """The policy does not change inside this block."""
+        return nullcontext()
+
+    def finish(self) -> None:  # noqa: B027 - optional
+        """Ends any training that goes on between calls of `advance`."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state(self, state: dict[str, Any]) -> str | None:
+        """If the run cannot go on exactly as it would have, says why."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,138 @@
+"""A3C as the loop sees it: start the workers, gather their reports, notice their failures."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+
+from torchpolicy.envs.source import EnvSource
+from torchpolicy.errors import UserError
+from torchpolicy.policy import TorchPolicy
+from torchpolicy.processes import Child
+from torchpolicy.runs.metrics import means
+from torchpolicy.seeding import Stream, derive_seed, seed_globals
+from torchpolicy.training import cadence
+from torchpolicy.training.a3c_worker import work
+from torchpolicy.training.algorithm import Algorithm
+from torchpolicy.training.collector import Collector
+from torchpolicy.training.shared_memory import Shared, SharedMemoryServer, share
+from torchpolicy.training.signals import StopRequest
+
+SECONDS_TO_STOP = 3  # for a worker to finish its rollout once the run has been told to stop
+
+
+class Asynchronous(Algorithm):
+    def __init__(
+        self, policy: TorchPolicy, source: EnvSource, stop: StopRequest, steps: int, updates: int
+    ) -> None:
+        self._stop, self.steps, self.updates = stop, steps, updates
+        self._shared = share(policy, steps, updates)
+        self._reports: list[dict[str, tuple[float, int]]] = []
+        self._workers: dict[Any, Child] = {}
+        main = partial(_worker, policy.state(), source, torch.get_num_threads())
+        try:
+            for index in range(policy.config.workers):
+                child = Child(f"A3C worker {index}", partial(main, index), self._shared)
+                self._workers[child.connection] = child
+            starting = set(self._workers)
+            while starting:
+                for connection in wait(starting):
+                    self.mode = self._workers[connection].receive()
+                    starting.remove(connection)
+        except BaseException:
+            self._kill()
+            raise
+
+    def advance(self, pause_at: int) -> None:
+        self._shared.counters.pause_at = pause_at
+        self._receive(timeout=0.1)
+
+    def _receive(self, timeout: float) -> None:
+        for connection in wait(self._workers, timeout):
+            try:
+                report = self._workers[connection].receive()
+            except UserError:
+                if not self._stop.signal:  # a signal to the whole job reaches the workers too
+                    raise
+                report = None
+            if report is None:
+                self._workers.pop(connection).close(patience=SECONDS_TO_STOP)
+            else:
+                self._reports.append(report)
+        self._read_counters()
+
+    def _read_counters(self) -> None:
+        self.steps, self.updates = self._shared.counters.steps, self._shared.counters.updates
+
+    def statistics(self) -> dict[str, float]:
+        reports, self._reports = self._reports, []
+        return means(reports)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        locked = False
+        while self._workers and not (locked := self._shared.lock.acquire(timeout=0.1)):
+            self._receive(timeout=0)  # a worker may have died with the lock
+            if self._stop.signal:
+                self.finish()
+        try:
+            self._read_counters()
+            yield
+        finally:
+            if locked:
+                self._shared.lock.release()
+
+    def finish(self) -> None:
+        self._shared.counters.finished = True
+        deadline = time.monotonic() + SECONDS_TO_STOP
+        while self._workers and not (self._stop.signal and time.monotonic() > deadline):
+            self._receive(timeout=0.1)
+        self._kill()
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def load_state(self, state: dict[str, Any]) -> str | None:
+        return "A3C's workers never run in the same order twice"
+
+    def close(self) -> None:
+        self._shared.counters.finished = True
+        self._kill(patience=0.5)
+
+    def _kill(self, patience: float = 0) -> None:
+        while self._workers:
+            self._workers.popitem()[1].close(patience)
+        self._read_counters()
+
+
+def _worker(
+    state: dict[str, Any],
+    source: EnvSource,
+    threads: int,
+    index: int,
+    connection: Connection,
+    shared: Shared,
+) -> None:
+    torch.set_num_threads(threads)
+    if index > 0:  # they would all say the same
+        logging.getLogger("torchpolicy").setLevel(logging.ERROR)
+    policy = TorchPolicy.from_state(state)
+    stream = (shared.counters.steps, index)  # a resumed run must not repeat its first episodes
+    seed_globals(seed := derive_seed(policy.config.seed, Stream.GLOBALS, *stream))
+    torch.manual_seed(seed)
+    collector = Collector(policy, source, *stream)
+    try:
+        server = SharedMemoryServer(shared, policy, collector.rollout)
+        connection.send(collector.mode)
+        while not (shared.counters.pause_at or shared.counters.finished):
+            time.sleep(0.001)
+        reports = cadence.of_logs(policy.config, server.timestep)
+        work(policy, collector, server, connection.send, reports.passed)
+    finally:
+        collector.env.close()
+    connection.send(None)

@@ -1,0 +1,27 @@
+"""One process's envs, rollout and gradients: all of A2C's and PPO's, or one A3C worker's."""
+
+from torchpolicy.envs.source import EnvSource
+from torchpolicy.fastpath import Mode
+from torchpolicy.policy import TorchPolicy
+from torchpolicy.seeding import Stream, derive_seed
+from torchpolicy.training import plan
+from torchpolicy.training.minibatches import Minibatches
+from torchpolicy.training.rollout import Rollout
+
+
+class Collector:
+    def __init__(self, policy: TorchPolicy, source: EnvSource, *stream: int) -> None:
+        """`stream` sets its random numbers apart from those of the run's other collectors."""
+        config, mode = policy.config, plan.update_mode(policy)
+
+        def seed(purpose: Stream, *path: int) -> int:
+            return derive_seed(config.seed, purpose, *stream, *path)
+
+        self.env = source.open(config.env.num_envs, lambda row: seed(Stream.ENVS, row))
+        try:
+            self.rollout = Rollout(policy, self.env, seed(Stream.ACTIONS), mode)
+            self.minibatches = Minibatches(policy, self.rollout, mode, seed(Stream.MINIBATCHES))
+        except BaseException:
+            self.env.close()
+            raise
+        self.mode: Mode = self.minibatches.mode

@@ -1,0 +1,106 @@
+"""From overrides to a run, through Hydra's command line or from Python."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from torchpolicy.config import composition, resuming
+from torchpolicy.config.hydra_errors import explained
+from torchpolicy.errors import UserError
+from torchpolicy.runs import checkpoints, directory
+from torchpolicy.training.run import run
+
+EnvFunction = Callable[[], Any] | None
+
+
+def train_from_command_line(arguments: list[str]) -> None:
+    if resuming.run_named_in(arguments) and not {"-m", "--multirun"} & set(arguments):
+        # Hydra would check the overrides against the default config, not against the run's own.
+        _resume(arguments, None)
+        return
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print our errors itself
+    sys.argv[1:] = arguments
+    composition.register()
+    with explained(arguments):
+        hydra.main(str(composition.CONF), "config", version_base="1.3")(_hydra_task)()
+
+
+def train_from_overrides(
+    overrides: Sequence[str], env: EnvFunction, config_dir: str | PathLike[str] | None
+) -> Path:
+    if isinstance(overrides, str):
+        raise UserError(f"overrides must be a list of strings: {overrides.split()}.")
+    overrides = list(overrides)
+    if resuming.run_named_in(overrides):
+        return _resume(overrides, env)[0]
+    with composition.hydra_context(), explained(overrides):
+        cfg, settings = composition.compose(overrides, config_dir)
+        job = composition.make_job(cfg, settings, Path(settings.run.dir), env is not None)
+    _start(job, env)
+    return job.path
+
+
+def _hydra_task(cfg: DictConfig) -> float | None:
+    """Returns the final evaluation return, for sweepers to maximise."""
+    settings: Any = HydraConfig.get()
+    path = Path(settings.runtime.output_dir)
+    if settings.runtime.cwd not in sys.path:  # a launcher's process may have started elsewhere
+        sys.path.append(settings.runtime.cwd)
+    try:
+        if cfg.get("resume"):
+            return _resume(list(settings.overrides.task), None)[1]
+        # A sweep's job keeps even an early error in its log, since other jobs' output buries it.
+        with directory.logging_to(path if settings.mode == RunMode.MULTIRUN else None):
+            with explained(settings.overrides.task):
+                job = composition.make_job(cfg, settings, path, env_from_python=False)
+        return _start(job, None, keep_log=settings.mode == RunMode.MULTIRUN)
+    except Exception as error:
+        if settings.mode == RunMode.MULTIRUN:
+            print(f"The job in {path} failed: {error}", file=sys.stderr)
+        raise
+    finally:
+        with suppress(OSError):  # Hydra has made it, but only an empty one goes
+            path.rmdir()
+
+
+def _start(job: composition.Job, env: EnvFunction, keep_log: bool = False) -> float | None:
+    was_empty = not job.path.is_dir() or not any(job.path.iterdir())
+    with directory.claim(job.path, resuming=False):
+        try:
+            with directory.logging_to(job.path):
+                return run(job, env, None).eval_return_mean
+        except (UserError, KeyboardInterrupt):
+            if was_empty and not keep_log:
+                directory.discard_if_unstarted(job.path)
+            raise
+
+
+def _resume(overrides: list[str], env: EnvFunction) -> tuple[Path, float | None]:
+    path = Path(str(resuming.run_named_in(overrides))).expanduser().absolute()
+    if path.is_file():
+        raise UserError(f"resume takes a run directory.\nTo start from {path}, use init_from.")
+    file = checkpoints.find(path)
+    with directory.claim(path, resuming=True):
+        saved = checkpoints.read(file)
+        if "training" not in saved:
+            raise UserError(f"{path} holds a policy but no run.\nUse init_from={path}.")
+        if env is not None and saved["config"]["env"]["id"] is not None:
+            raise UserError("env= has no effect: the run's env comes from its env.id. Remove it.")
+        job = resuming.make_job(saved["config"], saved["training"]["choices"], overrides, path)
+        record, total = saved["training"]["record"], job.config.total_steps
+        if record["env_steps"] >= total and total != saved["config"]["total_steps"]:
+            raise UserError(
+                f"total_steps={total} has no effect: the run has taken {record['env_steps']} "
+                "steps.\nGive a larger number; it counts from the start of the run."
+            )
+        with directory.logging_to(path):
+            return path, run(job, env, saved).eval_return_mean

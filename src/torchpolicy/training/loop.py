@@ -1,0 +1,140 @@
+"""The one training loop: advance the algorithm, and log, evaluate and save when it is time."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchpolicy.policy import TorchPolicy
+from torchpolicy.runs import checkpoints
+from torchpolicy.runs.board import Board
+from torchpolicy.runs.progress import Progress
+from torchpolicy.training import cadence
+from torchpolicy.training.algorithm import Algorithm
+from torchpolicy.training.evaluation import Evaluator
+from torchpolicy.training.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Record:
+    """What a run has done so far. It is saved with each checkpoint, and ends up in result.json."""
+
+    env_steps: int = 0
+    updates: int = 0
+    eval_env_steps: int = 0
+    eval_at_step: int | None = None
+    eval_return_mean: float | None = None
+    eval_return_std: float | None = None
+    best_eval_return: float | None = None
+    train_seconds: float = 0.0  # collection, learning and logging
+    wall_seconds: float = 0.0
+
+    @property
+    def steps_per_second(self) -> float:
+        return self.env_steps / self.train_seconds if self.train_seconds else 0.0
+
+
+@dataclass
+class Loop:
+    path: Path
+    policy: TorchPolicy
+    algorithm: Algorithm
+    evaluator: Evaluator
+    film: Callable[[], tuple[bytes, int, int]] | None  # makes the clip of an evaluation
+    record: Record
+    stop: StopRequest
+    launch: dict[str, Any]  # how the run was started, for `resume`
+    wall_origin: float  # the clock's reading at which the run's wall time was zero
+
+    def run(self) -> None:
+        config, algorithm, record = self.policy.config, self.algorithm, self.record
+        start = self._logged_at = algorithm.steps
+        self._logs = cadence.of_logs(config, start)
+        evaluations = cadence.of_evaluations(config, record.eval_at_step or 0)
+        saves = cadence.of_checkpoints(config, start)
+        with ExitStack() as stack:
+            self._board = stack.enter_context(closing(Board(self.path, start + 1 if start else 0)))
+            self._progress = stack.enter_context(closing(Progress(start, config.total_steps)))
+            self.save()
+            self._clock, self._logged_seconds = time.perf_counter(), record.train_seconds
+            while algorithm.steps < config.total_steps and not self.stop.signal:
+                if evaluations.due(algorithm.steps) or saves.due(algorithm.steps):
+                    with algorithm.paused():
+                        self._log()
+                        if evaluations.passed(algorithm.steps):
+                            self._evaluate()
+                        if saves.passed(algorithm.steps):
+                            self.save()
+                    self._clock = time.perf_counter()
+                elif self._logs.due(algorithm.steps):
+                    self._log()
+                algorithm.advance(min(evaluations.next, saves.next, config.total_steps))
+            self._count_time()  # before the workers take their time to exit
+            algorithm.finish()
+            self._clock = time.perf_counter()
+            self._log()
+            if record.eval_at_step != algorithm.steps and not self.stop.signal:
+                self.save()  # a failing evaluation must not cost the training
+                self._evaluate()
+            self.save()
+
+    def _count_time(self) -> None:
+        now = time.perf_counter()
+        self.record.train_seconds += now - self._clock
+        self._clock = now
+
+    def _log(self) -> None:
+        policy, record, steps = self.policy, self.record, self.algorithm.steps
+        self._count_time()
+        if steps == self._logged_at:
+            return
+        seconds = record.train_seconds - self._logged_seconds
+        values = self.algorithm.statistics()
+        values["time/steps_per_second"] = (steps - self._logged_at) / seconds
+        values["model/var_norm"] = policy.updater.flat.norm().item()
+        values["schedule/lr"] = policy.updater.learning_rate(steps)
+        values |= {f"schedule/{k}": v for k, v in policy.objective.coefficients(steps).items()}
+        if policy.hooks is not None:
+            values |= {tag: float(x) for tag, x in policy.hooks.statistics(policy).items()}
+        self._board.scalars(steps, values)
+        self._logs.mark(steps)
+        self._logged_at, self._logged_seconds = steps, record.train_seconds
+        record.env_steps = steps
+        self._progress.episode_return = values.get("episode/return", self._progress.episode_return)
+        self._progress.update(steps, record.steps_per_second)
+        self._count_time()
+
+    def _evaluate(self) -> None:
+        record, steps = self.record, self.algorithm.steps
+        settings = self.policy.config.eval
+        evaluation = self.evaluator.run(settings.episodes, settings.max_steps, self.stop)
+        if evaluation is None:
+            return
+        if evaluation.cut:
+            log.warning("%d episodes were cut at eval.max_steps.", evaluation.cut)
+        mean, length = float(np.mean(evaluation.returns)), float(np.mean(evaluation.lengths))
+        record.eval_at_step, record.eval_return_mean = steps, mean
+        record.eval_return_std = float(np.std(evaluation.returns))
+        record.eval_env_steps += sum(evaluation.lengths)
+        self._progress.eval_return = mean
+        self._board.scalars(steps, {"eval/return": mean, "eval/length": length})
+        if self.film is not None:
+            self._board.clip(steps, "eval/video", *self.film())
+        if record.best_eval_return is None or mean >= record.best_eval_return:
+            record.best_eval_return = mean
+            checkpoints.write(checkpoints.path_in(self.path, "best"), self.policy.state())
+
+    def save(self) -> None:
+        record, algorithm = self.record, self.algorithm
+        record.env_steps, record.updates = algorithm.steps, algorithm.updates
+        record.wall_seconds = time.perf_counter() - self.wall_origin
+        training = {"record": asdict(record), "algorithm": algorithm.state(), **self.launch}
+        state = self.policy.state() | {"training": training}
+        checkpoints.write(checkpoints.path_in(self.path, "latest"), state)

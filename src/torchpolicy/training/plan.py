@@ -1,0 +1,42 @@
+"""Choices left to `auto`. They follow from the config, never from timings, so runs repeat."""
+
+import math
+import os
+
+from torchpolicy.fastpath import Mode
+from torchpolicy.policy import TorchPolicy
+
+# From here on compiling costs less than it saves, or than the peers would spend, with a cold cache.
+UPDATES_WORTH_COMPILING = 15_000
+MULTIPLICATIONS_WORTH_THREADS = 20_000_000  # in the forward pass of one update
+
+
+def update_mode(policy: TorchPolicy) -> Mode:
+    config = policy.config
+    if config.compile is True:
+        return Mode.COMPILE
+    updates = config.total_steps / config.rollout_size * config.epochs * config.minibatches
+    # A build grows with the steps that are unrolled; convolutions gain nothing from one.
+    worthwhile = updates >= UPDATES_WORTH_COMPILING * (2 if policy.is_recurrent() else 1)
+    if policy.learning_mode == Mode.REPLAY and worthwhile and not policy.network.has_images:
+        return Mode.COMPILE
+    return policy.learning_mode
+
+
+def threads(policy: TorchPolicy) -> int:
+    config = policy.config
+    if config.threads != "auto":
+        return config.threads
+    work = len(policy.updater.flat) * config.rollout_size // config.minibatches
+    if work < MULTIPLICATIONS_WORTH_THREADS and not policy.network.has_images:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min((cores or 1) // config.workers, 8))
+
+
+def sequence_length(policy: TorchPolicy) -> int:
+    """A divisor of the rollout's length, so that no sequence needs padding."""
+    length = policy.config.rollout_length
+    divisors = [n for n in range(1, length + 1) if length % n == 0 and n >= min(length, 8)]
+    nearest = min(divisors, key=lambda n: abs(math.log(n / 32)))
+    return policy.config.model.sequence_length or nearest

@@ -1,0 +1,152 @@
+"""Collects experience into preallocated buffers, and turns it into a batch to learn from."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchpolicy.envs.base import BatchedEnv
+from torchpolicy.errors import UserError
+from torchpolicy.fastpath import Mode, Program
+from torchpolicy.losses import gae
+from torchpolicy.policy import TorchPolicy
+from torchpolicy.runs.metrics import Tally
+from torchpolicy.spaces.actions import Tensors
+from torchpolicy.spaces.leaves import Leaves
+from torchpolicy.training.actor import Actor, as_tensors
+from torchpolicy.training.signals import StopRequest
+
+MAX_BYTES = 16 * 2**30
+
+
+class Rollout:
+    """After `collect`, `batch` holds [T x N] rows, and the policy's normalisers have seen them."""
+
+    def __init__(self, policy: TorchPolicy, env: BatchedEnv, seed: int, mode: Mode) -> None:
+        self._policy, self._env, self._rng = policy, env, np.random.default_rng(seed)
+        network = policy.network
+        self._length = length = policy.config.rollout_length
+        self.size = length * env.num_envs
+        # For a small MLP a step costs by the operation, so the critic waits for one pass at the end.
+        self._values_later = policy.acting_mode > Mode.EAGER and not (
+            network.has_images or network.state_inputs or env.num_envs > 32
+        )
+        samples = list(Leaves("sample", policy.action_space))
+        recorded = [*samples, "logits", *["value"] * (not self._values_later)]
+        noise = network.distribution.noise(np.random.default_rng(0), env.num_envs)
+        self._actor = actor = Actor(policy, env, noise, recorded)
+
+        before = actor.inputs | {name: actor.outputs[name] for name in recorded}
+        after = {"rewards": env.rewards, "terminated": env.terminated, "truncated": env.truncated}
+        final_values = np.zeros(env.num_envs, np.float32)
+        columns = before | after | noise | {"final_values": final_values}
+        if (length + 1) * sum(array.nbytes for array in columns.values()) > MAX_BYTES:
+            raise UserError(
+                "a rollout would take over 16 GiB.\nLower rollout_length or env.num_envs."
+            )
+        # One row more than the steps, for what follows the last one.
+        self._buffers = {k: np.zeros((length + 1, *x.shape), x.dtype) for k, x in columns.items()}
+        self._noise, self._before, self._after = (
+            [(self._buffers[name], array) for name, array in group.items()]
+            for group in (noise, before, after)
+        )
+        self._cursor = 0
+
+        # The value of the observation that ended an episode, in that episode's state.
+        final = actor.inputs | env.final
+        final.pop("episode_start", None)
+        self._final_value = actor.bind(final, ["value"])
+        self._finish = Program(self._advantages, network, as_tensors(self._buffers), mode)
+        outputs = dict(self._finish.outputs)
+        self.moments = {k: outputs.pop(k) for k in list(outputs) if k.startswith("moments.")}
+        self._explained_variance = outputs.pop("explained_variance").numpy()
+        kept = {name: self._buffers[name][:length] for name in [*actor.inputs, *samples, "logits"]}
+        self.batch = {name: x.flatten(0, 1) for name, x in as_tensors(kept).items()} | outputs
+
+    def collect(self, tally: Tally, stop: StopRequest) -> bool:
+        """False if it was stopped part of the way; a later call goes on from there."""
+        actor, env, buffers = self._actor, self._env, self._buffers
+        if self._cursor == 0:
+            drawn = self._policy.network.distribution.noise(self._rng, self._length, env.num_envs)
+            for name, noise in drawn.items():
+                buffers[name][:-1] = noise
+        for t in range(self._cursor, self._length):
+            if stop.signal:
+                self._cursor = t
+                return False
+            for buffer, current in self._noise:
+                current[...] = buffer[t]
+            actor.decide()
+            for buffer, current in self._before:
+                buffer[t] = current
+            episodes = actor.advance()
+            for buffer, current in self._after:
+                buffer[t] = current
+            if episodes:
+                tally.add_episodes(episodes, self._policy.config.env.log_info)
+                if any(env.truncated[episode.row] for episode in episodes):
+                    buffers["final_values"][t] = self._value_of_final()
+        self._cursor = 0
+        if self._values_later:
+            for name, current in actor.inputs.items():
+                buffers[name][-1] = current
+        else:  # rows that have just started an episode get a wrong value here, which GAE never uses
+            for name, final in env.final.items():
+                final[...] = env.frame[name]
+            buffers["value"][-1] = self._value_of_final()
+        self._finish.run()
+        tally.add(("value/explained_variance",), (self._explained_variance.item(),))
+        return True
+
+    def _value_of_final(self) -> np.ndarray:
+        self._final_value.run()
+        return self._final_value.outputs["value"].numpy()
+
+    def _advantages(self, buffers: Tensors) -> Tensors:
+        network, config = self._policy.network, self._policy.config
+        steps = {name: buffer[:-1] for name, buffer in buffers.items()}
+        rows = {name: tensor.flatten(0, 1) for name, tensor in steps.items()}
+        with torch.no_grad():
+            if self._values_later:
+                inputs = {name: buffers[name].flatten(0, 1) for name in network.env_inputs}
+                values = network.act(inputs, ["value"])["value"].view(self._length + 1, -1)
+            else:
+                values = buffers["value"]
+            rewards, limit = steps["rewards"].float(), config.env.reward_clip
+            rewards = rewards if limit is None else rewards.clamp(-limit, limit)
+            ends = steps["final_values"], steps["terminated"], steps["truncated"]
+            advantages = gae(rewards, values, *ends, config.loss.gamma, config.loss.gae_lambda)
+            returns = (advantages + values[:-1]).flatten()
+            moments = network.measure(rows | {"returns": returns})
+            # Only now: the values and logits must come from the statistics that were acted on.
+            network.merge(moments, self.size)
+            unexplained = advantages.var(correction=0) / (returns.var(correction=0) + 1e-12)
+            return moments | {
+                "advantages": advantages.flatten(),
+                "returns": returns,
+                "logp": network.distribution.log_prob(rows["logits"], rows),
+                "explained_variance": (1 - unexplained).clamp(min=-1.0),
+            }
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "env": self._env.state(),
+            "rng": self._rng.bit_generator.state,
+            "model_state": self._actor.state,
+            "cursor": self._cursor,
+            "buffers": self._buffers if self._cursor else {},
+        }
+
+    def load_state(self, state: dict[str, Any]) -> bool:
+        """Whether the episodes in progress came back exactly."""
+        self._rng.bit_generator.state = state["rng"]
+        if not self._env.load_state(state["env"]):
+            return False
+        for name, saved in state["model_state"].items():
+            self._actor.state[name][...] = saved
+        # A change of `compile` can change what is recorded; the unfinished rollout is then dropped.
+        if state["buffers"].keys() == self._buffers.keys():
+            self._cursor = state["cursor"]
+            for name, saved in state["buffers"].items():
+                self._buffers[name][...] = saved
+        return True

@@ -1,0 +1,113 @@
+"""A3C's parameter server on one machine: shared memory, which each worker updates itself.
+
+No process sits between the workers and the weights, so N workers need only N cores.
+"""
+
+import ctypes
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchpolicy.fastpath import Mode, Program
+from torchpolicy.policy import TorchPolicy
+from torchpolicy.processes import CONTEXT
+from torchpolicy.training.rollout import Rollout
+
+
+class Counters(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_int64) for name in ("steps", "updates", "pause_at", "finished")]
+
+
+class Shared(NamedTuple):
+    memory: Any
+    counters: Counters
+    lock: Any  # held for one optimizer step, so that no step is lost or read half done
+
+
+def share(policy: TorchPolicy, steps: int, updates: int) -> Shared:
+    """Moves the policy's weights and optimizer state into memory that workers can be given."""
+    memory = CONTEXT.RawArray("b", sum(map(_padded_size, _tensors(policy))))
+    _attach(policy, memory, fill=True)
+    return Shared(memory, CONTEXT.RawValue(Counters, steps, updates, 0, 0), CONTEXT.Lock())
+
+
+class SharedMemoryServer:
+    """One worker's access to it."""
+
+    def __init__(self, shared: Shared, local: TorchPolicy, rollout: Rollout) -> None:
+        self._counters, self._lock, self._rows = shared.counters, shared.lock, rollout.size
+        self._central = central = TorchPolicy.from_state(local.state())
+        _attach(central, shared.memory, fill=False)
+        network = central.network
+        merge = partial(network.merge, rows=rollout.size)
+        with self._lock:  # its trial run touches the shared statistics, and then puts them back
+            mode = Mode.EAGER if local.config.compile is False else Mode.REPLAY
+            self._merge = Program(merge, network, rollout.moments, mode).run
+
+        def pairs(tensors: Callable[[TorchPolicy], list[Tensor]]) -> list[tuple[Any, Any]]:
+            both = zip(tensors(local), tensors(central), strict=True)
+            return [(mine.detach().numpy(), theirs.detach().numpy()) for mine, theirs in both]
+
+        self._pulled = pairs(_weights)
+        self._pushed = pairs(_model_buffers)
+        self.timestep, self._version = 0, 0
+        with self._lock:
+            self._pull()
+
+    def wait_for_turn(self, before_waiting: Callable[[], None]) -> bool:
+        counters = self._counters
+        if counters.steps >= counters.pause_at:
+            before_waiting()
+            while counters.steps >= counters.pause_at and not counters.finished:
+                time.sleep(0.001)
+        return not counters.finished
+
+    def push(self, gradient: Tensor) -> tuple[float, int]:
+        counters = self._counters
+        with self._lock:
+            staleness = counters.updates - self._version
+            norm = self._central.updater.apply(gradient, counters.steps)
+            self._merge()
+            for mine, theirs in self._pushed:
+                theirs[...] = mine
+            counters.steps += self._rows
+            counters.updates += 1
+            self._pull()
+        return norm, staleness
+
+    def _pull(self) -> None:
+        for mine, theirs in self._pulled:
+            mine[...] = theirs
+        self.timestep, self._version = self._counters.steps, self._counters.updates
+
+
+def _weights(policy: TorchPolicy) -> list[Tensor]:
+    normalizers = policy.network.normalizers.values()
+    return [policy.updater.flat, *(buffer for each in normalizers for buffer in each.buffers())]
+
+
+def _model_buffers(policy: TorchPolicy) -> list[Tensor]:
+    """Such as batch norm's statistics: each worker keeps its own, and the newest are saved."""
+    saved = policy.model.state_dict()
+    return [buffer for name, buffer in policy.model.named_buffers() if name in saved]
+
+
+def _tensors(policy: TorchPolicy) -> list[Tensor]:
+    return [*_weights(policy), *_model_buffers(policy), *policy.updater.shareable_state()]
+
+
+def _attach(policy: TorchPolicy, memory: Any, fill: bool) -> None:
+    raw, start = torch.frombuffer(memory, dtype=torch.uint8), 0
+    for tensor in _tensors(policy):
+        view = raw[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        tensor.data = view.copy_(tensor) if fill else view
+        start += _padded_size(tensor)
+    policy.updater.link_parameters()
+
+
+def _padded_size(tensor: Tensor) -> int:
+    return -(-tensor.nbytes // 64) * 64

@@ -1,0 +1,139 @@
+"""The second half of an update: process the flat gradient, clip it, and step the optimizer."""
+
+import inspect
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+
+from torchpolicy.config.schema import Config
+from torchpolicy.config.targets import check_arguments, locate
+from torchpolicy.errors import UserError
+from torchpolicy.hooks import Hooks
+
+# These treat every number alike, so one flat tensor gives the same result as many small ones.
+_ELEMENTWISE = (optim.Adam, optim.AdamW, optim.RMSprop, optim.SGD)
+
+
+class Updater:
+    """Makes the trainable parameters views of one tensor, `flat`, and keeps their optimizer."""
+
+    def __init__(self, model: nn.Module, config: Config, hooks: Hooks | None) -> None:
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        if not self.parameters or any(p.dtype != torch.float32 for p in self.parameters.values()):
+            raise UserError("the model needs trainable parameters, and all must be float32.")
+        self._config, self._hooks = config, hooks
+        self.flat = torch.cat([p.detach().reshape(-1) for p in self.parameters.values()])
+        self.link_parameters()
+        self._gradient = torch.zeros_like(self.flat)
+        self._gradients = self.split(self._gradient)
+        self._saved_state: dict[str, Any] = {}
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        chunks = flat.split([parameter.numel() for parameter in self.parameters.values()])
+        named = zip(self.parameters.items(), chunks, strict=True)
+        return {name: chunk.view(parameter.shape) for (name, parameter), chunk in named}
+
+    def link_parameters(self) -> None:
+        for name, view in self.split(self.flat).items():
+            self.parameters[name].data = view
+
+    def learning_rate(self, timestep: int) -> float:
+        config = self._config
+        return config.optimizer.lr * config.schedule.factor(timestep, config.total_steps)
+
+    def apply(self, gradient: Tensor, timestep: int) -> float:
+        """Returns the gradient's norm before clipping."""
+        self._gradient.copy_(gradient)
+        if self._hooks is not None:
+            self._hooks.process_gradients(dict(self._gradients))
+        norm = math.sqrt(self._gradient.dot(self._gradient).item())
+        if not math.isfinite(norm):
+            raise UserError(
+                f"the gradient is not finite at step {timestep:,}, so it was not applied.\n"
+                "Lower optimizer.lr, and check the scale of the rewards and any custom loss."
+            )
+        limit = self._config.grad_clip
+        if limit is not None and norm > limit:
+            self._gradient.mul_(limit / norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.learning_rate(timestep)
+        self._step()
+        return norm
+
+    @cached_property
+    def optimizer(self) -> optim.Optimizer:
+        """Built on first use: that imports much of torch, which a deployed policy never needs."""
+        section = self._config.optimizer
+        kind = locate("optimizer", section, optim.Optimizer)
+        check_arguments("optimizer", section, kind, given=1)
+        options = {k: tuple(v) if isinstance(v, list) else v for k, v in section.options.items()}
+        if kind in (optim.Adam, optim.AdamW) and "foreach" not in options:
+            options.setdefault("fused", True)
+        try:
+            optimizer: optim.Optimizer = kind(self.parameters.values(), lr=section.lr, **options)
+            # Weight decay would shrink parameters that the loss never touched, so it needs them
+            # apart; without it, a zero gradient leaves them still.
+            if kind in _ELEMENTWISE and not optimizer.defaults["weight_decay"]:
+                self.flat.grad = self._gradient
+                optimizer = kind([self.flat], lr=section.lr, **options)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{section.target} refused its settings: {error}.") from error
+        if self._saved_state:
+            groups = optimizer.state_dict()["param_groups"]  # settings come from the config
+            state = {int(index): values for index, values in self._saved_state.items()}
+            optimizer.load_state_dict({"state": state, "param_groups": groups})
+        return optimizer
+
+    @cached_property
+    def _step(self) -> Callable[[], object]:
+        optimizer = self.optimizer
+        if self.flat.grad is None:
+            return self._step_each
+        # Without the wrappers for profiling and autograd, which cost as much as the step itself.
+        return partial(inspect.unwrap(type(optimizer).step), optimizer)
+
+    def _step_each(self) -> None:
+        for name, parameter in self.parameters.items():
+            gradient = self._gradients[name]
+            parameter.grad = gradient if gradient.count_nonzero() else None
+        self.optimizer.step()
+
+    def state(self) -> dict[str, Any]:
+        if "optimizer" not in vars(self):
+            return self._saved_state
+        return {str(i): values for i, values in self.optimizer.state_dict()["state"].items()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Call before the first update."""
+        self._saved_state = {
+            index: {k: torch.tensor(v) if hasattr(v, "shape") else v for k, v in values.items()}
+            for index, values in state.items()
+        }
+
+    def shareable_state(self) -> list[Tensor]:
+        """The optimizer's state, created now rather than by its first step."""
+        optimizer = self.optimizer
+        tensors = [p for group in optimizer.param_groups for p in group["params"]]
+        fresh = [tensor for tensor in tensors if not optimizer.state.get(tensor)]
+        weights = self.flat.clone()
+        self.flat.zero_()  # with zero weights and gradients, a step accumulates nothing
+        for tensor in tensors:
+            tensor.grad = torch.zeros_like(tensor) if any(tensor is f for f in fresh) else None
+        optimizer.step()
+        self.flat.copy_(weights)
+        if tensors[0] is self.flat:
+            self.flat.grad = self._gradient
+        for tensor in fresh:
+            if isinstance(optimizer.state[tensor].get("step"), Tensor):
+                optimizer.state[tensor]["step"].zero_()
+        state = [v for p in tensors for _, v in sorted(optimizer.state[p].items()) if v is not None]
+        if not all(isinstance(value, Tensor) for value in state):
+            raise UserError(
+                f"loss=a3c cannot share the state of {self._config.optimizer.target}, which is "
+                "not all tensors.\nUse loss=a2c, or another optimizer."
+            )
+        return state
