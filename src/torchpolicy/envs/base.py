@@ -1,5 +1,6 @@
 """The batched-env interface. Autoreset conventions end here: every step is a real transition."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,9 +25,8 @@ class Episode(NamedTuple):
 class BatchedEnv(ABC):
     """Its arrays have one row for each env, and are overwritten in place by every step.
 
-    `frame` is what to act on next: `obs...`, `action_mask`, `episode_start`, `prev_action...` and
-    `prev_reward`. Where an episode has ended it already shows the next one, and `final` holds the
-    old one's last observation.
+    `frame` is what to act on next: `obs...`, `action_mask` and `episode_start`. Where an episode
+    has ended it already shows the next one, and `final` holds the old one's last observation.
     """
 
     def __init__(self, name: str, spaces: Spaces, num_envs: int, use_masks: bool) -> None:
@@ -36,17 +36,17 @@ class BatchedEnv(ABC):
         self.rewards = np.zeros(num_envs)
         self.terminated, self.truncated = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
         self.final = self.obs.zeros(num_envs)
-        previous = Leaves("prev_action", spaces.action).zeros(num_envs)
-        self._previous_actions = list(previous.values())
         self._episode_start = np.ones(num_envs, bool)
-        self.frame = self.obs.zeros(num_envs) | previous
-        self.frame |= {"episode_start": self._episode_start, "prev_reward": self.rewards}
+        self.frame = self.obs.zeros(num_envs) | {"episode_start": self._episode_start}
         if spaces.masked:
             self.frame[MASK] = np.ones((num_envs, self.masks.size), bool)
         self._checks_masks = use_masks and bool(spaces.masked or self.masks.observed)
         if use_masks:
             self.masks.check_observed()
         self._checker = Checker(self.obs)
+        watched = [self.rewards, *(self.frame[name] for name in self.obs)]
+        self._floats = [array.reshape(-1) for array in watched if array.dtype.kind == "f"]
+        self._floats_suffice = not (self._checks_masks or self._checker.has_ranges)
         self.active = list(range(num_envs))  # evaluation stops stepping the envs that are done
         self._steps, self._started = 0, np.zeros(num_envs, np.int64)
         self._returns = np.zeros(num_envs)
@@ -81,12 +81,15 @@ class BatchedEnv(ABC):
         """Takes one array for each leaf of the action space. Returns the episodes that ended."""
         if self._flags_set:
             self.terminated[:] = self.truncated[:] = self._episode_start[:] = False
-        for previous, action in zip(self._previous_actions, actions, strict=True):
-            previous[...] = action
         endings = self._step(actions)
         self._steps += 1
         self._returns += self.rewards
         self._flags_set = bool(endings)
+        if self._floats_suffice and not endings:  # the usual step: the quickest look at it
+            for array in self._floats:
+                if not math.isfinite(array.dot(array)):
+                    self.check()
+            return []
         self.check()
         episodes = []
         for row, info in endings.items():
@@ -117,6 +120,7 @@ class BatchedEnv(ABC):
         return {
             "snapshot": self._snapshot(),
             "frame": self.frame,
+            "rewards": self.rewards,
             "steps": self._steps,
             "started": self._started,
             "returns": self._returns,
@@ -129,8 +133,8 @@ class BatchedEnv(ABC):
         shown = [name for name in self.frame if name in self.obs or name == MASK]
         if not all(np.array_equal(self.frame[name], state["frame"][name]) for name in shown):
             return False
-        for name, array in self.frame.items():
-            array[...] = state["frame"][name]
+        self._episode_start[:] = state["frame"]["episode_start"]
+        self.rewards[:] = state["rewards"]
         self._steps = state["steps"]
         self._started[:], self._returns[:] = state["started"], state["returns"]
         return True

@@ -32,8 +32,7 @@ class SyncEnvs(BatchedEnv):
         )
         spaces = Spaces(first.observation_space, first.action_space, masked)
         super().__init__(name, spaces, len(envs), use_masks)
-        # The common case, one array and no mask, skips a call for each env and step.
-        self._plain = None if masked else self.frame.get("obs")
+        self._columns = [(self.frame[name], leaf) for name, leaf in self.obs.items()]
         self._start(starts)
 
     @staticmethod
@@ -54,37 +53,46 @@ class SyncEnvs(BatchedEnv):
 
     def _step(self, actions: list[np.ndarray]) -> Endings:
         self._journal.record(actions)
-        envs, rewards, plain, each = self.envs, self.rewards, self._plain, self._unbatch(actions)
-        endings = {}
-        for row in self.active:
+        envs, active, masked = self.envs, self.active, self.spaces.masked
+        each, observations, rewards, endings = self._unbatch(actions), [], [], {}
+        for row in active:
             obs, reward, terminated, truncated, info = envs[row].step(each[row])
-            try:
-                rewards[row] = reward
-            except (TypeError, ValueError):  # often an array of one number
-                rewards[row] = self._scalar(reward)
             if terminated or truncated:
                 self.terminated[row], self.truncated[row] = bool(terminated), bool(truncated)
                 self._write(self.final, row, obs)
                 endings[row] = info
                 self._journal.episode_ends(row)
                 obs, info = envs[row].reset()
-            if plain is not None and getattr(obs, "shape", None) == plain.shape[1:]:
-                plain[row] = obs
-            else:
-                self._show(row, obs, info)
+            if masked:
+                self._show_mask(row, info)
+            observations.append(obs)
+            rewards.append(reward)
+        rows = slice(None) if len(active) == len(envs) else active
+        try:  # all rows at once, which is quicker
+            self.rewards[rows] = rewards
+            for array, leaf in self._columns:
+                column = [leaf.pick(obs) for obs in observations] if leaf.path else observations
+                array[rows] = column
+        except (KeyError, IndexError, TypeError, ValueError):  # often an axis too many
+            for row, obs, reward in zip(active, observations, rewards, strict=True):
+                self.rewards[row] = self._scalar(reward)
+                self._write(self.frame, row, obs)
         return endings
 
     def _unbatch(self, actions: list[np.ndarray]) -> Any:
-        copies = [array.copy() for array in actions]  # an env may keep or change its action
+        # Copies, since an env may keep or change its action.
         if "action" in self.actions:
-            return copies[0]
+            return actions[0].copy()
+        copies = [array.copy() for array in actions]
         rows = zip(*copies, strict=True)
         return [self.actions.nest(dict(zip(self.actions, row, strict=True))) for row in rows]
 
     def _show(self, row: int, obs: Any, info: dict[str, Any]) -> None:
         self._write(self.frame, row, obs)
-        if not self.spaces.masked:
-            return
+        if self.spaces.masked:
+            self._show_mask(row, info)
+
+    def _show_mask(self, row: int, info: dict[str, Any]) -> None:
         if self._mask_in_info and MASK not in info:
             raise UserError(f"{self.name} gave info['{MASK}'] on reset, so every step needs one.")
         mask = (

@@ -6,24 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from torchpolicy.fastpath import inductor
 from torchpolicy.fastpath.replay import fits, replay
 from torchpolicy.fastpath.tracing import Function, Tensors, Trace, UntraceableError, trace
 
 log = logging.getLogger(__name__)
-
-_INDUCTOR_OPTIONS = {
-    "cpp_wrapper": True,  # the calls between kernels are C++ too
-    "cpp.use_decompose_tanh": True,  # through exp: four times as fast, and within 2e-7
-    "cpp.vec_isa_ok": True,  # skips ten seconds of trial builds; a failure falls back anyway
-    "compile_threads": 1,  # no pool of helper processes
-    "size_asserts": False,  # a program's tensors never change shape
-    "fallback_random": True,  # dropout draws what it draws in eager mode
-}
 
 
 class Mode(IntEnum):
@@ -42,8 +35,11 @@ class Program:
         self.inputs, self.mode = inputs, Mode.EAGER
         self.run: Callable[[], object]
         with _without_effects(module):
-            self.outputs = {name: x.detach().clone() for name, x in function(inputs).items()}
-            self._copy_from(lambda: list(function(inputs).values()))
+            self.outputs = {
+                name: x.detach().clone(memory_format=torch.contiguous_format)
+                for name, x in function(inputs).items()
+            }
+            self.run = partial(_run_eagerly, function, inputs, self.outputs)
             if mode > Mode.EAGER:
                 try:
                     self._accelerate(trace(function, module, inputs), mode)
@@ -51,37 +47,23 @@ class Program:
                     log.warning("Running eagerly, since this code cannot be traced: %s", error)
 
     def _accelerate(self, traced: Trace, mode: Mode) -> None:
-        if mode == Mode.COMPILE and (compiled := _compile(traced)):
-            self._copy_from(compiled)
-            self.mode = Mode.COMPILE
-        elif fits(traced):
+        if mode == Mode.COMPILE:
+            try:
+                self.run = inductor.build(traced, list(self.outputs.values()))
+                self.mode = Mode.COMPILE
+                return
+            except (RuntimeError, OSError) as error:  # usually, there is no C++ compiler
+                reason = str(error).strip().partition("\n")[0]
+                log.warning("Could not compile, so the trace is replayed instead: %s", reason)
+        if fits(traced):
             self.run, outputs = replay(traced)
             self.outputs = dict(zip(self.outputs, outputs, strict=True))
             self.mode = Mode.REPLAY
 
-    def _copy_from(self, compute: Callable[[], list[Tensor]]) -> None:
-        outputs = list(self.outputs.values())
 
-        def run() -> None:
-            for output, fresh in zip(outputs, compute(), strict=True):
-                output.copy_(fresh.detach() if fresh.requires_grad else fresh)
-
-        self.run = run
-
-
-def _compile(traced: Trace) -> Callable[[], list[Tensor]] | None:
-    from torch import _inductor
-    from torch._dynamo.exc import TorchDynamoException
-
-    graph, arguments = traced
-    try:
-        with torch.no_grad():
-            compiled = _inductor.compile(graph, list(arguments), options=dict(_INDUCTOR_OPTIONS))
-    except (TorchDynamoException, RuntimeError, OSError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        log.warning("Could not compile, so the traced graph is replayed instead: %s", reason)
-        return None
-    return lambda: compiled(*arguments)
+def _run_eagerly(function: Function, inputs: Tensors, outputs: Tensors) -> None:
+    for name, fresh in function(inputs).items():
+        outputs[name].copy_(fresh.detach())
 
 
 @contextmanager

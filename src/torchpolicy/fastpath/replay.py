@@ -56,8 +56,9 @@ def replay(trace: Trace) -> tuple[Step, list[Tensor]]:
             steps.append(_step(op, args, kwargs, result))
 
     def run() -> None:
-        for step in steps:
-            step()
+        with torch._C._InferenceMode(True):  # skips autograd's share of each dispatch
+            for step in steps:
+                step()
 
     return run, outputs
 

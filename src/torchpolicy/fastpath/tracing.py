@@ -12,6 +12,8 @@ from torch import Tensor, fx, nn
 Tensors = dict[str, Tensor]
 Function = Callable[[Tensors], Tensors]
 
+aten = torch.ops.aten
+_FILLS = {aten.ones_like.default: 1, aten.zeros_like.default: 0, aten.new_zeros.default: 0}
 _TRACING = threading.Lock()  # torch patches nn.Module for the whole process while it traces
 
 
@@ -79,6 +81,12 @@ def _python_state(module: nn.Module) -> list[Any]:
 
 def _pruned(graph: fx.GraphModule, arguments: list[Tensor]) -> Trace:
     """Drops what no output needs, such as the critic when acting."""
+    for node in graph.graph.nodes:
+        # These take only a shape from their first argument, so they are constants.
+        if node.target in _FILLS:
+            like = node.meta["val"]
+            node.target, node.args = aten.full.default, (list(like.shape), _FILLS[node.target])
+            node.kwargs = {"dtype": like.dtype, "device": like.device}
     graph.graph.eliminate_dead_code(_has_effect)
     used = []
     for node, argument in zip(graph.graph.find_nodes(op="placeholder"), arguments, strict=True):

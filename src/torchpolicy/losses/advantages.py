@@ -18,8 +18,8 @@ def gae(
     `values` is [T + 1, N] and the rest [T, N]. Where a time limit cut an episode, the next row of
     `values` belongs to a new one, so `final_values`, the value of the last observation, stands in.
     """
-    following = torch.where(truncated, final_values, values[1:]).masked_fill(terminated, 0.0)
-    advantages = rewards + gamma * following - values[:-1]
+    following = torch.where(truncated, final_values, values[1:]) * ~terminated
+    advantages = torch.add(rewards - values[:-1], following, alpha=gamma)
     decay = (~(terminated | truncated)).to(rewards.dtype) * (gamma * gae_lambda)
     # A[t] += decay[t] * A[t + 1], in log2(T) passes: each doubles the steps that a row has summed.
     span = 1

@@ -26,6 +26,7 @@ class Checker:
             if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
                 counts, low = (array.reshape(leaf.shape) for array in categories(leaf.space))
                 self._ranges.append((name, leaf.space, low, low + counts))
+        self.has_ranges = bool(self._ranges)
 
     def first_fault(self, arrays: Mapping[str, np.ndarray]) -> Fault | None:
         for name in self._floats:

@@ -31,8 +31,8 @@ class Normalizer(nn.Module):
     def measure(self, rows: Tensor) -> Tensor:
         """The mean and variance of `rows` as [2, size], for `merge` here or in another process."""
         rows = rows.reshape(-1, len(self.mean)).double()
-        mean = rows.mean(0)
-        return torch.stack([mean, (rows - mean).square().mean(0)])
+        var, mean = torch.var_mean(rows, dim=0, correction=0)
+        return torch.stack([mean, var])
 
     def merge(self, moments: Tensor, rows: int) -> None:
         """Adds `rows` rows with these moments (Chan et al. 1979)."""
@@ -40,6 +40,6 @@ class Normalizer(nn.Module):
         weight = self.count.reciprocal() * rows
         delta = moments[0] - self.mean
         self.mean.addcmul_(delta, weight)
-        self.var.lerp_(moments[1] + delta.square() * (1 - weight), weight)
+        self.var.lerp_(torch.addcmul(moments[1], delta, moments[0] - self.mean), weight)
         self.shift.copy_(self.mean)
         self.scale.copy_((self.var + 1e-8).rsqrt())

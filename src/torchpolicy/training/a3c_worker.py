@@ -35,6 +35,9 @@ def work(
     tags = (*policy.objective.statistics, "grad/global_norm", "a3c/staleness")
 
     def report() -> None:
+        if tally.rows:
+            for tag, value in collector.rollout.statistics().items():
+                tally.add((tag,), (value,))
         send(tally.take())
 
     while server.wait_for_turn(report):

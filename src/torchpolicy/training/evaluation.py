@@ -27,7 +27,7 @@ class Evaluator:
     do. So short episodes are not favoured, and the result does not depend on the number of envs."""
 
     def __init__(self, policy: TorchPolicy, env: BatchedEnv, seed: int) -> None:
-        self._actor, self._env = Actor(policy, env, noise={}), env
+        self._actor, self._env = Actor(policy, env, policy.acting_mode, noise={}), env
         self._seed = seed
 
     def run(

@@ -59,9 +59,9 @@ def _hydra_task(cfg: DictConfig) -> float | None:
         if cfg.get("resume"):
             return _resume(list(settings.overrides.task), None)[1]
         # A sweep's job keeps even an early error in its log, since other jobs' output buries it.
-        with directory.logging_to(path if settings.mode == RunMode.MULTIRUN else None):
-            with explained(settings.overrides.task):
-                job = composition.make_job(cfg, settings, path, env_from_python=False)
+        early_log = path if settings.mode == RunMode.MULTIRUN else None
+        with directory.logging_to(early_log), explained(settings.overrides.task):
+            job = composition.make_job(cfg, settings, path, env_from_python=False)
         return _start(job, None, keep_log=settings.mode == RunMode.MULTIRUN)
     except Exception as error:
         if settings.mode == RunMode.MULTIRUN:

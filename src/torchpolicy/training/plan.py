@@ -6,8 +6,8 @@ import os
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 
-# From here on compiling costs less than it saves, or than the peers would spend, with a cold cache.
-UPDATES_WORTH_COMPILING = 15_000
+# A run this long takes SB3 over half a minute, so compiling pays even with an empty cache.
+UPDATES_WORTH_COMPILING = 12_000
 MULTIPLICATIONS_WORTH_THREADS = 20_000_000  # in the forward pass of one update
 
 
@@ -15,7 +15,9 @@ def update_mode(policy: TorchPolicy) -> Mode:
     config = policy.config
     if config.compile is True:
         return Mode.COMPILE
-    updates = config.total_steps / config.rollout_size * config.epochs * config.minibatches
+    rollouts = config.total_steps / config.rollout_size / config.workers
+    # Compiling saves about as much on ten steps of acting as on one update.
+    updates = rollouts * (config.epochs * config.minibatches + config.rollout_length / 10)
     # A build grows with the steps that are unrolled; convolutions gain nothing from one.
     worthwhile = updates >= UPDATES_WORTH_COMPILING * (2 if policy.is_recurrent() else 1)
     if policy.learning_mode == Mode.REPLAY and worthwhile and not policy.network.has_images:

@@ -34,39 +34,44 @@ class Rollout:
         samples = list(Leaves("sample", policy.action_space))
         recorded = [*samples, "logits", *["value"] * (not self._values_later)]
         noise = network.distribution.noise(np.random.default_rng(0), env.num_envs)
-        self._actor = actor = Actor(policy, env, noise, recorded)
+        self._actor = actor = Actor(policy, env, mode, noise, recorded)
 
         before = actor.inputs | {name: actor.outputs[name] for name in recorded}
-        after = {"rewards": env.rewards, "terminated": env.terminated, "truncated": env.truncated}
+        ends = {"terminated": env.terminated, "truncated": env.truncated}
         final_values = np.zeros(env.num_envs, np.float32)
-        columns = before | after | noise | {"final_values": final_values}
+        columns = before | ends | noise | {"rewards": env.rewards, "final_values": final_values}
         if (length + 1) * sum(array.nbytes for array in columns.values()) > MAX_BYTES:
             raise UserError(
                 "a rollout would take over 16 GiB.\nLower rollout_length or env.num_envs."
             )
         # One row more than the steps, for what follows the last one.
         self._buffers = {k: np.zeros((length + 1, *x.shape), x.dtype) for k, x in columns.items()}
-        self._noise, self._before, self._after = (
+        self._noise, self._before = (
             [(self._buffers[name], array) for name, array in group.items()]
-            for group in (noise, before, after)
+            for group in (noise, before)
         )
         self._cursor = 0
 
         # The value of the observation that ended an episode, in that episode's state.
         final = actor.inputs | env.final
         final.pop("episode_start", None)
-        self._final_value = actor.bind(final, ["value"])
+        self._final_value = actor.bind(final, ["value"], policy.acting_mode)
+        if policy.config.epochs * policy.config.minibatches > 1:
+            mode = policy.acting_mode  # too small a share of the work to repay a build
         self._finish = Program(self._advantages, network, as_tensors(self._buffers), mode)
         outputs = dict(self._finish.outputs)
         self.moments = {k: outputs.pop(k) for k in list(outputs) if k.startswith("moments.")}
-        self._explained_variance = outputs.pop("explained_variance").numpy()
         kept = {name: self._buffers[name][:length] for name in [*actor.inputs, *samples, "logits"]}
         self.batch = {name: x.flatten(0, 1) for name, x in as_tensors(kept).items()} | outputs
 
     def collect(self, tally: Tally, stop: StopRequest) -> bool:
         """False if it was stopped part of the way; a later call goes on from there."""
         actor, env, buffers = self._actor, self._env, self._buffers
+        rewards, terminated, truncated = (
+            buffers[k] for k in ("rewards", "terminated", "truncated")
+        )
         if self._cursor == 0:
+            terminated[:] = truncated[:] = False
             drawn = self._policy.network.distribution.noise(self._rng, self._length, env.num_envs)
             for name, noise in drawn.items():
                 buffers[name][:-1] = noise
@@ -80,9 +85,9 @@ class Rollout:
             for buffer, current in self._before:
                 buffer[t] = current
             episodes = actor.advance()
-            for buffer, current in self._after:
-                buffer[t] = current
+            rewards[t] = env.rewards
             if episodes:
+                terminated[t], truncated[t] = env.terminated, env.truncated
                 tally.add_episodes(episodes, self._policy.config.env.log_info)
                 if any(env.truncated[episode.row] for episode in episodes):
                     buffers["final_values"][t] = self._value_of_final()
@@ -95,8 +100,12 @@ class Rollout:
                 final[...] = env.frame[name]
             buffers["value"][-1] = self._value_of_final()
         self._finish.run()
-        tally.add(("value/explained_variance",), (self._explained_variance.item(),))
         return True
+
+    def statistics(self) -> dict[str, float]:
+        """Of the last batch."""
+        errors, returns = (self.batch[name].numpy().var() for name in ("advantages", "returns"))
+        return {"value/explained_variance": float(1 - errors / returns)} if returns > 0 else {}
 
     def _value_of_final(self) -> np.ndarray:
         self._final_value.run()
@@ -120,12 +129,10 @@ class Rollout:
             moments = network.measure(rows | {"returns": returns})
             # Only now: the values and logits must come from the statistics that were acted on.
             network.merge(moments, self.size)
-            unexplained = advantages.var(correction=0) / (returns.var(correction=0) + 1e-12)
             return moments | {
                 "advantages": advantages.flatten(),
                 "returns": returns,
                 "logp": network.distribution.log_prob(rows["logits"], rows),
-                "explained_variance": (1 - unexplained).clamp(min=-1.0),
             }
 
     def state(self) -> dict[str, Any]:

@@ -36,17 +36,18 @@ class Synchronous(Algorithm):
 
     def _learn(self) -> None:
         config, first_update = self._policy.config, self.updates
+        limit = config.loss.target_kl or 0
         for _ in range(config.epochs):
             for gradient, statistics in self._collector.minibatches.gradients(self.steps):
-                if config.loss.target_kl is not None and self.updates > first_update:
-                    if statistics[self._tags.index("policy/kl")] > 1.5 * config.loss.target_kl:
-                        return
+                kl = statistics[self._tags.index("policy/kl")] if limit else 0
+                if kl > 1.5 * limit and self.updates > first_update:
+                    return
                 statistics.append(self._policy.updater.apply(gradient, self.steps))
                 self._tally.add(self._tags, statistics)
                 self.updates += 1
 
     def statistics(self) -> dict[str, float]:
-        return means([self._tally.take()])
+        return means([self._tally.take()]) | self._collector.rollout.statistics()
 
     def state(self) -> dict[str, Any]:
         return {

@@ -1,0 +1,77 @@
+"""Builds a traced graph into one C++ function with torch's Inductor."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torchpolicy.fastpath.tracing import Trace
+
+aten = torch.ops.aten
+
+# For so few rows and multiplications, a plain loop ends before BLAS has been dispatched to.
+FEW_ROWS, SMALL_PRODUCT = 16, 70_000
+_OPTIONS = {
+    "cpp_wrapper": True,  # the calls between kernels are C++ too
+    "cpp.use_decompose_tanh": True,  # through exp: four times as fast, and within 2e-7
+    "cpp.vec_isa_ok": True,  # skips ten seconds of trial builds; a failure falls back anyway
+    "cpp_cache_precompile_headers": False,  # they repay their cost only after many graphs
+    "compile_threads": 1,  # no pool of helper processes
+    "size_asserts": False,  # a program's tensors never change shape
+    "fallback_random": True,  # dropout draws what it draws in eager mode
+}
+
+
+def build(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
+    """A function that runs the graph and leaves its results in `outputs`."""
+    from torch._functorch import config as functorch_config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    graph, arguments = copy.deepcopy(trace.graph.graph), [*trace.arguments, *outputs]
+    _write_outputs_in_place(graph)
+    _inline_small_products(graph)
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta.clear()  # or Inductor would go by these rather than by the real arguments
+    built: list[tuple[Any, int]] = []
+
+    def remember(module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
+        built.append((compile_fx_inner(module, inputs, **options), len(inputs)))
+        return built[-1][0]
+
+    # Autograd's cache would bypass `remember`; Inductor's own cache still applies.
+    with torch.no_grad(), functorch_config.patch(enable_autograd_cache=False):
+        wrapped: Any = compile_fx(
+            fx.GraphModule(trace.graph, graph), arguments, remember, config_patches=dict(_OPTIONS)
+        )
+    (inner, inputs), *others = built
+    if others or inputs != len(arguments) or inner.constants or inner.torchbind_constants:
+        return lambda: wrapped(*arguments)
+    # The wrappers keep autograd's books, which nobody reads, at more than the cost of a small graph.
+    call = inner.current_callable
+    return lambda: call(list(arguments))
+
+
+def _write_outputs_in_place(graph: fx.Graph) -> None:
+    output = graph.output_node()
+    first_operation = next(node for node in graph.nodes if node.op != "placeholder")
+    results: Any = output.args[0]
+    for index, result in enumerate(results):
+        with graph.inserting_before(first_operation):
+            target = graph.placeholder(f"output_{index}")
+        with graph.inserting_before(output):
+            graph.call_function(aten.copy_.default, (target, result))
+    output.args = ([],)
+
+
+def _inline_small_products(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=aten.addmm.default):
+        rows, weight = (argument.meta["val"] for argument in node.args[1:])  # type: ignore[union-attr]
+        small = len(rows) <= FEW_ROWS and len(rows) * weight.numel() <= SMALL_PRODUCT
+        if small and not node.kwargs:
+            node.target = _addmm
+
+
+def _addmm(bias: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
+    return bias + (rows.unsqueeze(1) * weight.t()).sum(-1)
