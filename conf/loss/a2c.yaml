@@ -6,12 +6,12 @@ loss:
   gae_lambda: 0.95
   value_coeff: 0.5
   entropy_coeff: 0.0
-  normalize_advantages: false
+  normalize_advantages: true
 env:
   num_envs: 8
-rollout_length: 5
+rollout_length: 16
 minibatch_size: null  # the whole rollout
 epochs: 1
 optimizer:
-  lr: 1e-3
+  lr: 2e-3
 grad_clip: 0.5

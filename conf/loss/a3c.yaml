@@ -6,11 +6,11 @@ loss:
   gae_lambda: 0.95
   value_coeff: 0.5
   entropy_coeff: 0.0
-  normalize_advantages: false
+  normalize_advantages: true
 workers: 2
 env:
   num_envs: 8  # per worker
-rollout_length: 5
+rollout_length: 16
 optimizer:
-  lr: 1e-3
+  lr: 2e-3
 grad_clip: 0.5

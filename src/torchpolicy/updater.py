@@ -70,7 +70,10 @@ class Updater:
         section = self._config.optimizer
         kind = locate("optimizer", section, optim.Optimizer)
         check_arguments("optimizer", section, kind, given=1)
-        options = {k: tuple(v) if isinstance(v, list) else v for k, v in section.options.items()}
+        options: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in section.options.items()
+        }
         if kind in (optim.Adam, optim.AdamW) and "foreach" not in options:
             options.setdefault("fused", True)
         try:

@@ -89,7 +89,7 @@ def make_job(cfg: DictConfig, settings: Any, path: Path, env_from_python: bool) 
     with read_write(cfg), open_dict(cfg):
         if choices["experiment"] is not None and typed & set(GROUPS):
             _let_typed_groups_win(cfg, _without_experiment(settings, choices), typed)
-        values = {key: _plain(cfg, key) for key in cfg if key != "hydra"}
+        values = {str(key): _plain(cfg, key) for key in cfg if key != "hydra"}
     _drop_inherited_arguments(values, typed)
     if env_from_python:
         for key in sorted(k for k in typed if k == "env.id" or k.startswith("env.kwargs")):

@@ -47,7 +47,7 @@ def from_id(env_id: str, kwargs: dict[str, Any]) -> Callable[..., Any]:
                 "Install it, run from its folder, or set PYTHONPATH."
             ) from None
         spec = _find_spec(name)
-        creator = spec.entry_point
+        creator: Any = spec.entry_point
         if creator is None and spec.vector_entry_point is not None:
             return partial(gymnasium.make_vec, spec, **kwargs)
         creator = registration.load_env_creator(creator) if isinstance(creator, str) else creator

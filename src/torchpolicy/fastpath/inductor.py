@@ -48,7 +48,7 @@ def build(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
     (inner, inputs), *others = built
     if others or inputs != len(arguments) or inner.constants or inner.torchbind_constants:
         return lambda: wrapped(*arguments)
-    # The wrappers keep autograd's books, which nobody reads, at more than the cost of a small graph.
+    # The wrappers keep books for autograd, which cost more than a small graph does.
     call = inner.current_callable
     return lambda: call(list(arguments))
 
@@ -67,7 +67,7 @@ def _write_outputs_in_place(graph: fx.Graph) -> None:
 
 def _inline_small_products(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.addmm.default):
-        rows, weight = (argument.meta["val"] for argument in node.args[1:])  # type: ignore[union-attr]
+        rows, weight = (argument.meta["val"] for argument in node.args[1:])
         small = len(rows) <= FEW_ROWS and len(rows) * weight.numel() <= SMALL_PRODUCT
         if small and not node.kwargs:
             node.target = _addmm

@@ -1,5 +1,7 @@
 """The built-in model."""
 
+from typing import Any
+
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -20,11 +22,10 @@ class ActorCritic(Model):
         config: ModelConfig,
     ) -> None:
         super().__init__(observation_space, action_space, num_outputs, config)
-        nested = isinstance(observation_space, spaces.Dict)
-        boxes = observation_space.values() if nested else [observation_space]  # type: ignore[attr-defined]
-        encoders = [
-            cnn(*b.shape) if len(b.shape) == 3 else (nn.Identity(), b.shape[0]) for b in boxes
-        ]
+        space: Any = observation_space
+        boxes = space.values() if isinstance(space, spaces.Dict) else [space]
+        shapes: list[Any] = [box.shape for box in boxes]
+        encoders = [cnn(*shape) if shape[1:] else (nn.Identity(), shape[0]) for shape in shapes]
         self.encoders = nn.ModuleList(encoder for encoder, _ in encoders)
         size = sum(size for _, size in encoders)
         if config.core is not None:

@@ -1,4 +1,4 @@
-"""The deterministic policy as an ONNX or torch.export file: raw observation in, legal action out."""
+"""The deterministic policy as an ONNX or torch.export file: observation in, legal action out."""
 
 import logging
 import os

@@ -29,7 +29,7 @@ class Tally:
         """Empties the tally into each tag's sum and count, which is what A3C workers send."""
         totals = {}
         for tags, rows in self.rows.items():
-            sums = np.sum(rows, axis=0, dtype=np.float64).tolist()
+            sums = np.array(rows, np.float64).sum(axis=0).tolist()
             totals.update({tag: (total, len(rows)) for tag, total in zip(tags, sums, strict=True)})
         self.rows.clear()
         return totals

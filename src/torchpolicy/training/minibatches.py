@@ -23,7 +23,7 @@ class Minibatches:
         inputs = rollout.batch | {"coefficients": torch.from_numpy(self._coefficients)}
 
         # A unit is what gets shuffled: a row's index, or the indices of a sequence of one env.
-        self._units = np.arange(rollout.size)
+        self._units: np.ndarray = np.arange(rollout.size)
         if policy.is_recurrent():
             by_env = self._units.reshape(config.rollout_length, -1).T
             self._units = by_env.reshape(-1, plan.sequence_length(policy))

@@ -12,7 +12,7 @@ from torchpolicy.losses import gae
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs.metrics import Tally
 from torchpolicy.spaces.actions import Tensors
-from torchpolicy.spaces.leaves import Leaves
+from torchpolicy.spaces.leaves import Arrays, Leaves
 from torchpolicy.training.actor import Actor, as_tensors
 from torchpolicy.training.signals import StopRequest
 
@@ -27,7 +27,7 @@ class Rollout:
         network = policy.network
         self._length = length = policy.config.rollout_length
         self.size = length * env.num_envs
-        # For a small MLP a step costs by the operation, so the critic waits for one pass at the end.
+        # A small MLP costs by the operation, so its critic waits for one pass at the end.
         self._values_later = policy.acting_mode > Mode.EAGER and not (
             network.has_images or network.state_inputs or env.num_envs > 32
         )
@@ -37,9 +37,10 @@ class Rollout:
         self._actor = actor = Actor(policy, env, mode, noise, recorded)
 
         before = actor.inputs | {name: actor.outputs[name] for name in recorded}
-        ends = {"terminated": env.terminated, "truncated": env.truncated}
+        ends: Arrays = {"terminated": env.terminated, "truncated": env.truncated}
         final_values = np.zeros(env.num_envs, np.float32)
-        columns = before | ends | noise | {"rewards": env.rewards, "final_values": final_values}
+        ends |= {"rewards": env.rewards, "final_values": final_values}
+        columns = before | ends | noise
         if (length + 1) * sum(array.nbytes for array in columns.values()) > MAX_BYTES:
             raise UserError(
                 "a rollout would take over 16 GiB.\nLower rollout_length or env.num_envs."

@@ -42,7 +42,8 @@ def initialize_from(policy: TorchPolicy, path: Path) -> None:
 
 
 def check_spaces(saved: Spaces, current: Spaces, path: Path) -> None:
-    for kind, theirs, ours in zip(("observation", "action"), saved, current, strict=False):
+    for kind in ("observation", "action"):
+        theirs, ours = getattr(saved, kind), getattr(current, kind)
         # Dict spaces compare equal in any order, but the order decides the network's inputs.
         if theirs != ours or list(Leaves(kind, theirs)) != list(Leaves(kind, ours)):
             raise UserError(

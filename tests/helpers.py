@@ -1,0 +1,105 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from torchpolicy import TorchPolicy
+from torchpolicy.config import composition
+from torchpolicy.config.hydra_errors import explained
+from torchpolicy.envs.source import EnvSource
+from torchpolicy.runs.metrics import Tally
+from torchpolicy.spaces.leaves import Spaces
+from torchpolicy.training.collector import Collector
+from torchpolicy.training.signals import StopRequest
+
+ROOT = Path(__file__).parents[1]
+VECTOR, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(3)
+RAW = ("model.normalize_observations=false", "model.normalize_values=false")
+
+
+def configure(*overrides, config_dir=None):
+    with composition.hydra_context(), explained(overrides):
+        cfg, settings = composition.compose(list(overrides), config_dir)
+        return composition.make_job(cfg, settings, Path("unused"), False).config
+
+
+def make_policy(*overrides, obs=VECTOR, action=CHOICE, masked=False):
+    return TorchPolicy(Spaces(obs, action, masked), configure("loss=ppo", *overrides))
+
+
+def sample(space, *shape, seed=0):
+    for size in reversed(shape):
+        space = batch_space(space, size)
+    space.seed(seed)
+    return space.sample()
+
+
+def make_batch(policy, *shape, seed=0):
+    rng = np.random.default_rng(seed)
+    return {
+        "obs": sample(policy.observation_space, *shape, seed=seed),
+        "actions": sample(policy.action_space, *shape, seed=seed + 1),
+        "advantages": rng.normal(size=shape),
+        "returns": rng.normal(size=shape),
+        "logp": -rng.uniform(0.5, 2, size=shape),
+    }
+
+
+def collect(*overrides, env=None):
+    """The policy, collector and tally after one rollout."""
+    config = configure("loss=a2c", *overrides)
+    source = EnvSource(config.env, env)
+    probe = source.open(1, lambda row: 0)
+    probe.close()
+    policy, tally = TorchPolicy(probe.spaces, config), Tally()
+    collector = Collector(policy, source)
+    collector.rollout.collect(tally, StopRequest())
+    collector.env.close()
+    return policy, collector, tally
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(np.array_equal(first[k], second[k]) for k in first)
+
+
+def result_of(run):
+    return json.loads((run / "result.json").read_text())
+
+
+def scalars(run):
+    events = EventAccumulator(str(run), size_guidance={"scalars": 0}).Reload()
+    tags = events.Tags()["scalars"]
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
+
+
+def start(*arguments, cwd, **environment):
+    """`torchpolicy ARGUMENTS` in a process group of its own."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "torchpolicy", *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def command(*arguments, cwd, **environment):
+    process = start(*arguments, cwd=cwd, **environment)
+    output = process.communicate(timeout=240)[0]
+    return process.returncode, output
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)

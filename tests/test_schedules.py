@@ -1,0 +1,35 @@
+import pytest
+from helpers import configure
+
+from torchpolicy import UserError
+from torchpolicy.schedules import interpolate
+
+
+def test_points_from_an_override():
+    points = configure("loss.entropy_coeff=[[100,0.01],[200,0]]").loss.coefficients["entropy_coeff"]
+    values = [interpolate(points, step) for step in (0, 100, 150, 200, 999)]
+    assert values == pytest.approx([0.01, 0.01, 0.005, 0, 0])
+
+
+@pytest.mark.parametrize("points", ["[[200,0],[100,1]]", "[[0,1],[0,2]]", "[]", "[1,2]", "[[0,a]]"])
+def test_bad_points_are_refused(points):
+    with pytest.raises(UserError, match=r"loss\.entropy_coeff"):
+        configure(f"loss.entropy_coeff={points}")
+    with pytest.raises(UserError, match=r"schedule\.factors"):
+        configure("schedule=piecewise", f"schedule.factors={points}")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "factors"),
+    [
+        (["schedule=constant"], [1, 1, 1, 1]),
+        (["schedule=linear"], [1, 0.75, 0, 0]),
+        (["schedule=cosine", "schedule.final_factor=0.2"], [1, 0.88284, 0.2, 0.2]),
+        (["schedule=piecewise", "schedule.factors=[[0,1],[50,0.1]]"], [1, 0.55, 0.1, 0.1]),
+    ],
+)
+def test_learning_rate_schedules(overrides, factors):
+    schedule = configure(*overrides).schedule
+    assert [schedule.factor(step, 100) for step in (0, 25, 100, 150)] == pytest.approx(
+        factors, 1e-4
+    )
