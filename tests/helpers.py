@@ -54,7 +54,7 @@ def make_batch(policy, *shape, seed=0):
 
 def collect(*overrides, env=None):
     """The policy, collector and tally after one rollout."""
-    config = configure("loss=a2c", *overrides)
+    config = configure("loss=a2c", "total_steps=100", *overrides)
     source = EnvSource(config.env, env)
     probe = source.open(1, lambda row: 0)
     probe.close()

@@ -1,4 +1,4 @@
-"""What is timed. Both sides get the same envs, network sizes and number of updates."""
+"""What is measured. Both sides get the same envs, network sizes and number of updates."""
 
 import timeit
 from collections.abc import Callable
@@ -41,6 +41,17 @@ WORKLOADS = {
     "lstm": Workload("ppo", "CartPole-v1", 8, 128, 61_440, 256, 4, "lstm"),
     "dict": Workload("ppo", "workloads:DictCartPole-v0", 8, 128, 163_840, 256, 4, "dict"),
     "cnn": Workload("ppo", "workloads:Pixels-v0", 8, 128, 8_192, 256, 4, "cnn"),
+}
+
+# For each row: how many seeds, and the overrides.
+LEARNING = {
+    "a3c-cartpole": (10, "loss=a3c env.id=CartPole-v1 total_steps=250000"),
+    "a2c-cartpole": (10, "loss=a2c env.id=CartPole-v1 total_steps=250000"),
+    "a3c-acrobot": (5, "loss=a3c env.id=Acrobot-v1 total_steps=250000"),
+    "a2c-acrobot": (5, "loss=a2c env.id=Acrobot-v1 total_steps=250000"),
+    "ppo-cartpole": (5, "loss=ppo env.id=CartPole-v1 total_steps=50000"),
+    "ppo-acrobot": (5, "loss=ppo env.id=Acrobot-v1 total_steps=100000"),
+    "ppo-pendulum": (5, "experiment=ppo_pendulum"),
 }
 
 

@@ -15,7 +15,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         _dispatch(arguments)
     except UserError as error:
-        sys.exit(f"error: {error}")
+        error.exit()
     except Interrupted as interruption:
         sys.exit(interruption.exit_code)
     except KeyboardInterrupt:

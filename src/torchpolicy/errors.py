@@ -2,10 +2,14 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import NoReturn
 
 
 class UserError(ValueError):
     """Bad input or a failure outside this package. The message names the cause and the fix."""
+
+    def exit(self) -> NoReturn:
+        raise SystemExit(f"error: {self}")
 
 
 class Interrupted(KeyboardInterrupt):

@@ -66,6 +66,8 @@ def _hydra_task(cfg: DictConfig) -> float | None:
     except Exception as error:
         if settings.mode == RunMode.MULTIRUN:
             print(f"The job in {path} failed: {error}", file=sys.stderr)
+        elif isinstance(error, UserError):
+            error.exit()  # here, or Hydra would put a line of its own first
         raise
     finally:
         with suppress(OSError):  # Hydra has made it, but only an empty one goes
