@@ -26,11 +26,13 @@ class Camera:
             os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
         name = source.factory.name
-        self._env = source.factory(**({"render_mode": "rgb_array"} if source.config.id else {}))
-        if self._env.render_mode != "rgb_array" or "rgb_array" not in self._env.metadata.get(
-            "render_modes", ["rgb_array"]
-        ):
-            raise UserError(f"{name} cannot be filmed: it needs render_mode='rgb_array'.")
+        refusal = UserError(f"{name} cannot be filmed: it must take render_mode='rgb_array'.")
+        try:
+            self._env = source.factory(**({"render_mode": "rgb_array"} if source.config.id else {}))
+        except UserError as error:
+            raise refusal if isinstance(error.__cause__, TypeError) else error from None
+        if self._env.render_mode != "rgb_array":
+            raise refusal
         self.fps: float = self._env.metadata.get("render_fps") or 30
         self._batch = SyncEnvs(
             name, [self._env], [episode_seed(seed, 0)], source.config.action_masks
