@@ -3,7 +3,6 @@ defaults:
   - loss: a3c
   - env: gymnasium
   - model: auto
-  - optimizer: adam
   - schedule: linear
   - exploration: sample
   - experiment: null

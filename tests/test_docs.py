@@ -28,7 +28,9 @@ def test_each_extension_trains_from_the_users_folder(tmp_path, monkeypatch, line
     assert all(tag in logged for word, tag in LOGGED.items() if word in line)
     monkeypatch.syspath_prepend(tmp_path)
     policy = torchpolicy.load(tmp_path / "run")
-    actions, _, extra = policy.compute_actions(policy.observation_space.sample()[None], explore=True)
+    actions, _, extra = policy.compute_actions(
+        policy.observation_space.sample()[None], explore=True
+    )
     assert policy.action_space.contains(actions[0])
     assert np.isfinite(extra["logp"]).all()
     assert ("probabilities" in extra) == ("my_hooks" in line)

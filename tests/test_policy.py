@@ -1,5 +1,6 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -268,3 +269,17 @@ def test_an_exported_checkpoint_goes_on_learning_the_same(tmp_path, name):
     for each in (policy, loaded):
         each.learn_on_batch(batch)
     assert same(policy.get_weights(), loaded.get_weights())
+
+
+def test_a_deep_copy_is_independent():
+    policy = make_policy()
+    copied = deepcopy(policy)
+    policy.learn_on_batch(make_batch(policy, 8))
+    assert same(copied.get_weights(), make_policy().get_weights())
+
+
+@pytest.mark.parametrize(("actions", "rewards"), [([7], [0.0]), ([0], [np.nan])])
+def test_impossible_previous_steps_are_refused(actions, rewards):
+    policy = make_policy("model.prev_action=true", "model.prev_reward=true")
+    with pytest.raises(UserError, match="prev_"):
+        policy.compute_actions(np.ones((1, 3)), prev_actions=actions, prev_rewards=rewards)

@@ -1,4 +1,7 @@
 # @package _global_
+defaults:
+  - /optimizer: rmsprop
+  - _self_
 loss:
   _target_: torchpolicy.losses.actor_critic
   algorithm: a2c
@@ -13,5 +16,5 @@ rollout_length: 16
 minibatch_size: null  # the whole rollout
 epochs: 1
 optimizer:
-  lr: 2e-3
+  lr: 1e-3
 grad_clip: 0.5

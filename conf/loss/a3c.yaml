@@ -1,4 +1,7 @@
 # @package _global_
+defaults:
+  - /optimizer: rmsprop  # momentum would add to the lag of stale gradients
+  - _self_
 loss:
   _target_: torchpolicy.losses.actor_critic
   algorithm: a3c
@@ -12,5 +15,5 @@ env:
   num_envs: 8  # per worker
 rollout_length: 16
 optimizer:
-  lr: 2e-3
+  lr: 1e-3
 grad_clip: 0.5

@@ -1,4 +1,7 @@
 # @package _global_
+defaults:
+  - /optimizer: adam
+  - _self_
 loss:
   _target_: torchpolicy.losses.ppo
   algorithm: ppo

@@ -16,7 +16,7 @@ PIP = ["-m", "pip", "install", "--quiet", "--constraint", ROOT / "constraints.tx
 
 
 def measured(command: list, **environment: str) -> tuple[str, dict]:
-    """The last line that it prints, with its wall time and the peak memory of its largest process."""
+    """Its last line of output, its wall time, and the peak memory of its largest process."""
     with tempfile.TemporaryFile("w+") as output:
         began = time.perf_counter()
         process = subprocess.Popen(

@@ -20,6 +20,8 @@ class BatchReader:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._obs_checker, self._action_checker = Checker(network.obs), Checker(network.actions)
+        previous = network.previous_action
+        self._previous_checker = Checker(previous.leaves) if previous else None
 
     def for_acting(self, given: Mapping[str, Any]) -> Arrays:
         arrays, leading = self._inputs(given, axes=1)
@@ -95,6 +97,10 @@ class BatchReader:
 
     def _check_inputs(self, arrays: Arrays) -> None:
         _refuse(self._obs_checker.first_fault(arrays))
+        if self._previous_checker is not None:
+            _refuse(self._previous_checker.first_fault(arrays))
+        if "prev_reward" in arrays:
+            _refuse(first_non_finite("prev_rewards", arrays["prev_reward"]))
         if (row := self._network.masks.first_empty_row(arrays)) is not None:
             raise UserError(f"the action mask of row {row} allows no action.")
 
@@ -108,6 +114,8 @@ class BatchReader:
                 f"the state has shapes {[array.shape for array in arrays]}, but needs {wanted}.\n"
                 "Pass the state that compute_actions returned, or None to start episodes."
             )
+        for array in arrays:
+            _refuse(first_non_finite("state", array))
         return dict(zip(self._network.state_inputs, arrays, strict=True))
 
 

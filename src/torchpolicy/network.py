@@ -60,6 +60,11 @@ class Network(nn.Module):
         self.model: Model = model_class(
             self._encoded_space(), env.action, distribution.num_outputs, settings
         )
+        if not self.model.state_sizes and (settings.core or settings.sequence_length):
+            raise UserError(
+                f"{settings.target} has no state_sizes, so the recurrent settings have no effect.\n"
+                "Remove model=lstm, model=gru or model.sequence_length, or give the model a state."
+            )
         # Held by the model, so that `model.variables()` lists everything that is learned.
         self.model.add_module("action_distribution", distribution)
         self.state_inputs = [f"state_in_{i}" for i in range(len(self.model.state_sizes))]

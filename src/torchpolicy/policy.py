@@ -194,6 +194,10 @@ class TorchPolicy:
                 "optimizer": checkpoints.snapshot(self.updater.state()),
             }
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `copy.deepcopy`, and for sending a policy to another process."""
+        return type(self).from_state, (self.state(),)
+
     @classmethod
     def from_state(cls, state: dict[str, Any], config: Config | None = None) -> "TorchPolicy":
         policy = cls(spaces_of(state), config or parse(state["config"]))

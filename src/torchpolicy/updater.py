@@ -70,6 +70,9 @@ class Updater:
         section = self._config.optimizer
         kind = locate("optimizer", section, optim.Optimizer)
         check_arguments("optimizer", section, kind, given=1)
+        closure = inspect.signature(kind.step).parameters.get("closure")  # type: ignore[attr-defined]
+        if kind is optim.SparseAdam or (closure and closure.default is closure.empty):
+            raise UserError(f"{section.target} cannot step on one dense gradient. Choose another.")
         options: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
             for name, value in section.options.items()

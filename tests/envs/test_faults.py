@@ -85,3 +85,27 @@ def test_one_shared_env_is_refused(train):
     env = gym.make("CartPole-v1")
     with pytest.raises(UserError, match="same env twice"):
         train("loss=a2c", env=lambda: env)
+
+
+def test_a_step_with_a_short_observation_is_not_broadcast(train):
+    class Shrinking(Strict):
+        def step(self, action):
+            return [0.5], *super().step(action)[1:]
+
+    with pytest.raises(UserError, match=r"shape \(1,\)"):
+        train("loss=a2c", env=Shrinking)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model=lstm", "model._target_=toys.Linear"], "no state_sizes"),
+        (["optimizer._target_=torch.optim.LBFGS"], "Choose another"),
+        (["model=cnn"], "needs an image"),
+        (["+env.kwargs.colour=red"], r"env\.kwargs"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(train, tmp_path, overrides, message):
+    with pytest.raises(UserError, match=message):
+        train(*overrides)
+    assert not (tmp_path / "run0").exists()

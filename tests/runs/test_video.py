@@ -1,10 +1,15 @@
 import io
 
 import imageio_ffmpeg
+import numpy as np
 import pytest
+from gymnasium import spaces
+from gymnasium.wrappers import TimeLimit
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from toys import Strict
 
+import torchpolicy
 from torchpolicy import UserError, cli
 
 
@@ -25,3 +30,27 @@ def test_an_env_that_cannot_be_filmed_is_refused_before_training(train, tmp_path
     with pytest.raises(UserError, match="render_mode"):
         train("loss=a2c", "env.id=toys:Const-v0", "eval.video=true")
     assert not (tmp_path / "run0").exists()
+
+
+def test_a3c_films_the_trained_policy(train):
+    filmed = []
+
+    class Screen(Strict):
+        render_mode, action = "rgb_array", None
+
+        def step(self, action):
+            self.action = action
+            return np.ones(2, np.float32), action[0], False, False, {}
+
+        def render(self):
+            filmed.append(self.action)
+            return np.zeros((4, 4, 3), np.uint8)
+
+    def env():
+        return TimeLimit(Screen(action_space=spaces.Box(-1, 1, (1,))), 5)
+
+    policy = torchpolicy.load(train("loss=a3c", "eval.video=true", "total_steps=2000", env=env))
+    expected = policy.compute_actions(np.ones((1, 2)))[0][0]
+    assert expected > 0.1
+    assert len(filmed) > 3
+    np.testing.assert_allclose(filmed[-1], expected, atol=1e-6)

@@ -78,3 +78,23 @@ def test_unusable_masks_are_refused(train):
 
     with pytest.raises(UserError, match="no legal action"):
         train("loss=a2c", env=partial(Stuck, "info"))
+
+
+def test_a_tuple_of_rows_is_not_read_as_nesting():
+    rows = tuple(np.eye(3)[[1, 2, 0]])  # as from `envs.call("action_masks")`
+    assert make_policy().compute_actions(sample(VECTOR, 3), action_mask=rows)[0].tolist() == [
+        1,
+        2,
+        0,
+    ]
+
+
+def test_a_mask_that_is_missing_on_reset_is_refused(train):
+    class Late(Masked):
+        def reset(self, **kwargs):
+            obs, _ = super().reset(**kwargs)
+            self.mask[:] = 1
+            return obs, {}
+
+    with pytest.raises(UserError, match="only some of the time"):
+        train("loss=a2c", env=partial(Late, "info"))

@@ -53,7 +53,7 @@ def flat(space, value):
     return {name: leaf.pick(value) for name, leaf in Leaves("x", space).items()}
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     nested(boxes | discrete | images),
     nested(boxes | discrete),

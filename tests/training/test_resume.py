@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import command, result_of, same, scalars
-from toys import Counter, SignalAt
+from toys import Counter, Masked, SignalAt
 
 import torchpolicy
 from torchpolicy import UserError
@@ -164,3 +164,42 @@ def test_evaluate_repeats_the_runs_own_evaluation_and_changes_nothing(train, tmp
     assert code == 0
     assert f"mean return {result_of(run)['eval_return_mean']:.2f}" in output
     assert checkpoints.path_in(run, "latest").read_bytes() == before
+
+
+def test_an_env_that_refuses_the_replayed_actions_starts_anew(train):
+    class Unseeded(Masked):
+        def show(self):
+            self.np_random = np.random.default_rng()
+            return super().show()
+
+    run = train(*PPO, env=lambda: Unseeded("info"))
+    torchpolicy.train([f"resume={run}", "total_steps=400"], env=lambda: Unseeded("info"))
+    assert "not exact" in (run / "train.log").read_text()
+
+
+def test_hidden_state_that_shows_in_the_reward_is_noticed(train, monkeypatch):
+    class Curriculum(Counter):
+        age = 0
+
+        def step(self, action):
+            self.age += 1
+            obs, _, *rest = super().step(action)
+            return obs, self.age, *rest
+
+    monkeypatch.setattr(journal, "SPAN", 30)
+    run = train(*PPO, env=Curriculum)
+    torchpolicy.train([f"resume={run}", "total_steps=400"], env=Curriculum)
+    assert "not exact" in (run / "train.log").read_text()
+
+
+def test_overrides_of_a_finished_run_are_refused(train):
+    with pytest.raises(UserError, match=r"optimizer\.lr=0\.5 has no effect"):
+        torchpolicy.train([f"resume={train(*PPO)}", "loss=ppo", "optimizer.lr=0.5"])
+
+
+def test_the_best_checkpoint_is_never_replaced_by_a_worse_one(train):
+    file = checkpoints.path_in(run := train(*PPO), "best")
+    checkpoints.write(file, checkpoints.read(file) | {"eval_return": 1e9})  # found after the save
+    best = file.read_bytes()
+    torchpolicy.train([f"resume={run}", "total_steps=400"])
+    assert file.read_bytes() == best

@@ -39,9 +39,10 @@ def make_job(
     overrides = [each for each in overrides if composition.key_of(each) != "resume"]
     for flag in (each for each in overrides if each.startswith("-")):
         raise UserError(f"{flag} has no effect with resume: the run has its own config. Remove it.")
+    changes: list[str] = []
     # Groups first, as in Hydra, so that `schedule.factors` may come before `schedule=piecewise`.
     for override in sorted(_parse(overrides), key=lambda each: each.key_or_group not in choices):
-        key, value = override.key_or_group, override.value()
+        key, value, before = override.key_or_group, override.value(), copy.deepcopy(values)
         if key == "schedule" and value != choices[key]:
             with composition.hydra_context(), explained(overrides):
                 cfg, _ = composition.compose([f"schedule={value}"])
@@ -54,7 +55,8 @@ def make_job(
                 raise UserError(f"{key} has no effect: resume continues a run in its own folder.")
         else:
             _set(values, key, value, path, may_add=override.is_add() or override.is_force_add())
-    return composition.Job(validate(values), path, overrides, choices, None)
+        changes += [override.input_line] * (values != before)
+    return composition.Job(validate(values), path, changes, choices, None)
 
 
 def _parse(overrides: list[str]) -> list[Any]:

@@ -109,6 +109,8 @@ def _check_combinations(config: Config) -> None:
         raise UserError(
             f"model.sequence_length={length} must divide rollout_length={config.rollout_length}."
         )
+    if length and length > (config.minibatch_size or length):
+        raise UserError(f"model.sequence_length={length} must not exceed minibatch_size.")
 
 
 def no_effect(key: str, algorithm: str) -> UserError:

@@ -134,6 +134,8 @@ class BatchedEnv(ABC):
         if not all(np.array_equal(self.frame[name], state["frame"][name]) for name in shown):
             return False
         self._episode_start[:] = state["frame"]["episode_start"]
+        if (self.rewards != state["rewards"])[~self._episode_start].any():
+            return False
         self.rewards[:] = state["rewards"]
         self._steps = state["steps"]
         self._started[:], self._returns[:] = state["started"], state["returns"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -29,6 +30,12 @@ class EnvFactory:
                 raise UserError(f"env= must return a Gymnasium env, not {type(env).__name__}.")
             for wrap in self.wrappers:
                 env = wrap(env)
+        if "<NormalizeObservation<" in str(env):
+            warnings.warn(
+                "NormalizeObservation's statistics are not saved or exported with the policy. "
+                "Remove it: the policy normalises observations itself.",
+                stacklevel=1,
+            )
         return env
 
 

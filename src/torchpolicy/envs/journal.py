@@ -38,7 +38,7 @@ class Journal:
 
     def episode_ends(self, row: int) -> None:
         """Call just before the env's reset."""
-        if self._now - self._origins[row] >= SPAN or self._origins[row] < self._first:
+        if self._now - self._origins[row] >= SPAN:
             self._origins[row], self._random_states[row] = self._now, self._random_state(row)
 
     def rewind(self, row: int) -> bool:

@@ -27,9 +27,9 @@ class SyncEnvs(BatchedEnv):
                 raise UserError(f"copies of {name} have different spaces. Make them all the same.")
         starts = [self._seeded_reset(name, env, s) for env, s in zip(envs, seeds, strict=True)]
         self._mask_in_info = MASK in starts[0][1]
-        masked = may_give_masks(first.observation_space, first.action_space, use_masks) and (
-            self._mask_in_info or _has_mask_method(first)
-        )
+        wanted = may_give_masks(first.observation_space, first.action_space, use_masks)
+        masked = wanted and (self._mask_in_info or _has_mask_method(first))
+        self._expects_no_mask = wanted and not masked
         spaces = Spaces(first.observation_space, first.action_space, masked)
         super().__init__(name, spaces, len(envs), use_masks)
         self._columns = [(self.frame[name], leaf) for name, leaf in self.obs.items()]
@@ -60,18 +60,22 @@ class SyncEnvs(BatchedEnv):
             if terminated or truncated:
                 self.terminated[row], self.truncated[row] = bool(terminated), bool(truncated)
                 self._write(self.final, row, obs)
-                endings[row] = info
+                endings[row] = dict(info)  # the env may reuse it
                 self._journal.episode_ends(row)
                 obs, info = envs[row].reset()
             if masked:
                 self._show_mask(row, info)
             observations.append(obs)
             rewards.append(reward)
+        if self._expects_no_mask and MASK in info:
+            raise self._mask_is_missing()
         rows = slice(None) if len(active) == len(envs) else active
         try:  # all rows at once, which is quicker
             self.rewards[rows] = rewards
             for array, leaf in self._columns:
                 column = [leaf.pick(obs) for obs in observations] if leaf.path else observations
+                if np.shape(column[0]) != leaf.shape:
+                    raise ValueError  # rather than be broadcast
                 array[rows] = column
         except (KeyError, IndexError, TypeError, ValueError):  # often an axis too many
             for row, obs, reward in zip(active, observations, rewards, strict=True):
@@ -94,11 +98,17 @@ class SyncEnvs(BatchedEnv):
 
     def _show_mask(self, row: int, info: dict[str, Any]) -> None:
         if self._mask_in_info and MASK not in info:
-            raise UserError(f"{self.name} gave info['{MASK}'] on reset, so every step needs one.")
+            raise self._mask_is_missing()
         mask = (
             info[MASK] if self._mask_in_info else self.envs[row].get_wrapper_attr("action_masks")()
         )
         self.frame[MASK][row] = self.masks.flatten(mask)
+
+    def _mask_is_missing(self) -> UserError:
+        return UserError(
+            f"{self.name} gives info['{MASK}'] only some of the time.\n"
+            "Give it on reset and on every step, or set env.action_masks=false."
+        )
 
     def _write(self, arrays: Arrays, row: int, obs: Any) -> None:
         try:
@@ -136,14 +146,18 @@ class SyncEnvs(BatchedEnv):
 
     def _restore(self, snapshot: Any) -> bool:
         self._journal.load_state(snapshot)
-        for row, env in enumerate(self.envs):
-            if self._journal.rewind(row):
-                self._show(row, *env.reset())
-            for actions in self._journal.actions(row):
-                obs, _, terminated, truncated, info = env.step(self._unbatch(actions)[0])
-                if terminated or truncated:
-                    obs, info = env.reset()
-                self._show(row, obs, info)
+        try:
+            for row, env in enumerate(self.envs):
+                if self._journal.rewind(row):
+                    self._show(row, *env.reset())
+                for actions in self._journal.actions(row):
+                    obs, reward, terminated, truncated, info = env.step(self._unbatch(actions)[0])
+                    if terminated or truncated:
+                        obs, info = env.reset()
+                    self._show(row, obs, info)
+                    self.rewards[row] = self._scalar(reward)
+        except Exception:  # an env that has taken another course may refuse the old actions
+            return False
         return self._journal.agrees_with(snapshot)
 
     def close(self) -> None:

@@ -23,14 +23,27 @@ class VectorEnvs(BatchedEnv):
         if mode == AutoresetMode.NEXT_STEP and self._members is None:
             raise UserError(
                 f"{name} is a vector env that resets only on the next step, which would put "
-                "false transitions into batches.\nPass a single env, or use same-step autoreset."
+                "false transitions into batches.\nPass a single env, or give make_vec "
+                'vectorization_mode="sync".'
             )
+        if not self._resets_itself and env is not inner:
+            self._check_partial_reset(name)
         obs, info = self._seeded_reset(seeds)
         self._mask_in_info = MASK in info
         spaces = env.single_observation_space, env.single_action_space
         masked = may_give_masks(*spaces, use_masks) and (self._mask_in_info or self._has_method())
         super().__init__(name, Spaces(*spaces, masked), env.num_envs, use_masks)
         self._show(slice(None), obs, info)
+
+    def _check_partial_reset(self, name: str) -> None:
+        self._env.reset()
+        try:
+            self._env.reset(options={"reset_mask": np.arange(self._env.num_envs) == 0})
+        except (AssertionError, ValueError) as error:
+            raise UserError(
+                f"a wrapper of {name} cannot reset its envs one at a time: {error}\n"
+                "Wrap the single envs instead. The policy normalises observations itself."
+            ) from error
 
     def _has_method(self) -> bool:
         members = self._members
@@ -80,7 +93,13 @@ class VectorEnvs(BatchedEnv):
         else:
             masks = self._members.call("action_masks")
         for row in np.arange(self.num_envs)[rows]:
-            self.frame[MASK][row] = self.masks.flatten(masks[row])
+            self.frame[MASK][row] = self.masks.flatten(_row_of(masks, row))
 
     def close(self) -> None:
         self._env.close()
+
+
+def _row_of(batched: Any, row: int) -> Any:
+    if isinstance(batched, dict):
+        return {key: _row_of(value, row) for key, value in batched.items()}
+    return batched[row]

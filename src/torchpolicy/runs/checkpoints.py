@@ -27,6 +27,8 @@ def find(path: Path, which: str = "latest") -> Path:
         raise UserError(f"checkpoint must be 'latest' or 'best', not {which!r}.")
     path = path.expanduser()
     if path.is_file():
+        if which == "best" and path.stem != which:
+            raise UserError(f"{path} is one checkpoint. For a run's best, give its directory.")
         return path
     if path_in(path, which).is_file():
         return path_in(path, which)

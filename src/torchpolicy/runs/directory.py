@@ -96,5 +96,5 @@ def provenance() -> dict[str, Any]:
 
 def discard_if_unstarted(path: Path) -> None:
     """A mistake found at start-up should leave no empty run behind."""
-    if {file.name for file in path.iterdir()} <= {"train.log", ".lock"}:
+    if {file.name for file in path.iterdir()} <= {"train.log", ".lock"} and path != Path.cwd():
         shutil.rmtree(path)

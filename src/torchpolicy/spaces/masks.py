@@ -37,6 +37,8 @@ class MaskLayout:
 
     def flatten(self, mask: Any, *leading: int) -> np.ndarray:
         """Takes a flat mask, or one nested as Gymnasium's `space.sample(mask)` takes it."""
+        if isinstance(mask, tuple) and len(leading) == 1 and _first_rank(mask) <= 1:
+            mask = np.stack([self.flatten(row) for row in mask])  # from a vector env's `call`
         if isinstance(mask, Mapping):
             mask = tuple(leaf.pick(mask) for leaf in self._discrete)
         flat = _concatenate(mask, leading)
@@ -59,6 +61,13 @@ class MaskLayout:
             "Give one flag for each value of each discrete choice (two for a MultiBinary entry), "
             "or set env.action_masks=false."
         )
+
+
+def _first_rank(mask: Any) -> int:
+    if isinstance(mask, tuple | Mapping):
+        parts = mask.values() if isinstance(mask, Mapping) else mask
+        return _first_rank(next(part for part in parts if part is not None))
+    return np.ndim(mask)
 
 
 def _concatenate(mask: Any, leading: tuple[int, ...]) -> np.ndarray:

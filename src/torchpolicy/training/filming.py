@@ -4,6 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from PIL import Image
@@ -38,7 +39,12 @@ class Camera:
             name, [self._env], [episode_seed(seed, 0)], source.config.action_masks
         )
         self._frame()  # fails now, rather than at the first evaluation
-        self._evaluator = Evaluator(policy, self._batch, seed)
+        self._policy, self._seed = policy, seed
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        """Not sooner: it binds to the weights' memory, which A3C moves at its start."""
+        return Evaluator(self._policy, self._batch, self._seed)
 
     def film(self, episodes: int, max_steps: int, add: Callable[[np.ndarray], None]) -> None:
         self._evaluator.run(episodes, max_steps, StopRequest(), lambda: add(self._frame()))

@@ -99,10 +99,10 @@ def _resume(overrides: list[str], env: EnvFunction) -> tuple[Path, float | None]
             raise UserError("env= has no effect: the run's env comes from its env.id. Remove it.")
         job = resuming.make_job(saved["config"], saved["training"]["choices"], overrides, path)
         record, total = saved["training"]["record"], job.config.total_steps
-        if record["env_steps"] >= total and total != saved["config"]["total_steps"]:
+        if record["env_steps"] >= total and job.overrides:
             raise UserError(
-                f"total_steps={total} has no effect: the run has taken {record['env_steps']} "
-                "steps.\nGive a larger number; it counts from the start of the run."
+                f"{job.overrides[0]} has no effect: the run has taken {record['env_steps']} "
+                "steps.\nGive a larger total_steps; it counts from the start of the run."
             )
         with directory.logging_to(path):
             return path, run(job, env, saved).eval_return_mean

@@ -3,13 +3,14 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from torchpolicy.errors import UserError
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs import checkpoints
 from torchpolicy.runs.board import Board
@@ -59,6 +60,9 @@ class Loop:
         self._logs = cadence.of_logs(config, start)
         evaluations = cadence.of_evaluations(config, record.eval_at_step or 0)
         saves = cadence.of_checkpoints(config, start)
+        with suppress(UserError):  # it may be newer than the checkpoint that this resumes from
+            best = checkpoints.read(checkpoints.find(self.path, "best"))
+            record.best_eval_return = best["eval_return"]
         with ExitStack() as stack:
             self._board = stack.enter_context(closing(Board(self.path, start + 1 if start else 0)))
             self._progress = stack.enter_context(closing(Progress(start, config.total_steps)))
@@ -103,6 +107,13 @@ class Loop:
         values |= {f"schedule/{k}": v for k, v in policy.objective.coefficients(steps).items()}
         if policy.hooks is not None:
             values |= {tag: float(x) for tag, x in policy.hooks.statistics(policy).items()}
+        if "episode/return" in values and self._progress.episode_return is None:
+            for key in (
+                key for key in policy.config.env.log_info if f"episode/{key}" not in values
+            ):
+                log.warning(
+                    "env.log_info names %s, but the first episodes gave no such number.", key
+                )
         self._board.scalars(steps, values)
         self._logs.mark(steps)
         self._logged_at, self._logged_seconds = steps, record.train_seconds
@@ -129,7 +140,8 @@ class Loop:
             self._board.clip(steps, "eval/video", *self.film())
         if record.best_eval_return is None or mean >= record.best_eval_return:
             record.best_eval_return = mean
-            checkpoints.write(checkpoints.path_in(self.path, "best"), self.policy.state())
+            best = self.policy.state() | {"eval_return": mean}
+            checkpoints.write(checkpoints.path_in(self.path, "best"), best)
 
     def save(self) -> None:
         record, algorithm = self.record, self.algorithm

@@ -27,7 +27,8 @@ class Minibatches:
         if policy.is_recurrent():
             by_env = self._units.reshape(config.rollout_length, -1).T
             self._units = by_env.reshape(-1, plan.sequence_length(policy))
-        parts = np.array_split(self._units, min(config.minibatches, len(self._units)))
+        at_most = (config.minibatch_size or rollout.size) // self._units[0].size
+        parts = np.array_split(self._units, -(-len(self._units) // at_most))
         whole = len(parts) == 1 and not policy.is_recurrent()
         programs = {}
         for size, part in {len(part): part for part in parts}.items():

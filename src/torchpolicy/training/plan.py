@@ -39,6 +39,7 @@ def threads(policy: TorchPolicy) -> int:
 def sequence_length(policy: TorchPolicy) -> int:
     """A divisor of the rollout's length, so that no sequence needs padding."""
     length = policy.config.rollout_length
-    divisors = [n for n in range(1, length + 1) if length % n == 0 and n >= min(length, 8)]
-    nearest = min(divisors, key=lambda n: abs(math.log(n / 32)))
+    longest = min(length, policy.config.minibatch_size or length)
+    divisors = [n for n in range(1, longest + 1) if length % n == 0]
+    nearest = min(divisors, key=lambda n: (n < 8, abs(math.log(n / 32))))
     return policy.config.model.sequence_length or nearest

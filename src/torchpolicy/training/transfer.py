@@ -17,7 +17,8 @@ _MAY_DIFFER = {"sequence_length", "init_log_std"}  # these give no other meaning
 def initialize_from(policy: TorchPolicy, path: Path) -> None:
     """Takes the weights and normalisers of another run."""
     saved = checkpoints.read(checkpoints.find(path))
-    check_spaces(spaces_of(saved), policy.spaces, path)
+    # The weights do not depend on masks, so a new run may begin or cease to use them.
+    check_spaces(spaces_of(saved)._replace(masked=policy.spaces.masked), policy.spaces, path)
     theirs, ours = (
         config.model.model_dump(by_alias=True) for config in (parse(saved["config"]), policy.config)
     )
@@ -50,6 +51,11 @@ def check_spaces(saved: Spaces, current: Spaces, path: Path) -> None:
                 f"the env's {kind} space is {ours}, but the policy in {path} has {theirs}.\n"
                 "Check env.id, env.kwargs and env.wrappers."
             )
+    if saved.masked != current.masked:
+        raise UserError(
+            f"the policy in {path} was trained {'with' if saved.masked else 'without'} action "
+            f"masks, but the env gives {'some' if current.masked else 'none'}.\nCheck the env."
+        )
 
 
 def fit_to_vector_env(config: Config, env: BatchedEnv, overrides: list[str]) -> Config:
