@@ -16,5 +16,5 @@ rollout_length: 16
 minibatch_size: null  # the whole rollout
 epochs: 1
 optimizer:
-  lr: 1e-3
+  lr: 6e-4
 grad_clip: 0.5

@@ -15,5 +15,5 @@ env:
   num_envs: 8  # per worker
 rollout_length: 16
 optimizer:
-  lr: 1e-3
+  lr: 6e-4
 grad_clip: 0.5

@@ -37,8 +37,7 @@ class Network(nn.Module):
         self.masks.check_observed()
 
         self._preprocessors = {
-            name: preprocessor(leaf, settings.encoder, settings.normalize_observations)
-            for name, leaf in self.obs.items()
+            name: preprocessor(leaf, settings) for name, leaf in self.obs.items()
         }
         self.preprocessors = nn.ModuleList(self._preprocessors.values())
         self.has_images = any(isinstance(each, Image) for each in self.preprocessors)

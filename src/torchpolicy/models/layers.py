@@ -33,7 +33,7 @@ def cnn(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
         convolutions, size = [(16, 3, stride, 1), (32, 3, 2, 1)], 128
     layers: list[nn.Module] = []
     for filters, kernel, stride, padding in convolutions:
-        layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding)), nn.ReLU()]
+        layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride, padding)), nn.ReLU(True)]
         channels = filters
         height, width = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
     dense = orthogonal(nn.Linear(channels * height * width, size))

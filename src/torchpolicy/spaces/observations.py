@@ -7,6 +7,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from torchpolicy.config.schema import ModelConfig
+from torchpolicy.config.targets import is_built_in
 from torchpolicy.errors import UserError
 from torchpolicy.spaces.leaves import Leaf, categories
 from torchpolicy.spaces.normalizer import Normalizer
@@ -60,9 +62,9 @@ class OneHot(Preprocessor):
 class Image(Preprocessor):
     """[B, channels, height, width], with the space's bounds at 0 and 1. Frames become channels."""
 
-    def __init__(self, leaf: Leaf) -> None:
+    def __init__(self, leaf: Leaf, layout: torch.memory_format) -> None:
         super().__init__()
-        self._raw_shape = leaf.shape
+        self._layout = layout
         self._channels_last = _channels_last(leaf.shape)
         height, width = _height_and_width(leaf.shape)
         self.shape = (math.prod(leaf.shape) // (height * width), height, width)
@@ -75,16 +77,18 @@ class Image(Preprocessor):
     def forward(self, raw: Tensor) -> Tensor:
         if self._channels_last:
             raw = raw.movedim(-1, -3)
-        pixels = raw.reshape(-1, *self.shape).float()
-        return (pixels - self._low if self._low else pixels) / self._range
+        pixels = raw.reshape(-1, *self.shape)
+        pixels = pixels.to(torch.float32, copy=True, memory_format=self._layout)
+        return (pixels.sub_(self._low) if self._low else pixels).div_(self._range)
 
 
-def preprocessor(leaf: Leaf, encoder: str, normalize: bool) -> Preprocessor:
+def preprocessor(leaf: Leaf, config: ModelConfig) -> Preprocessor:
     if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
         return OneHot(leaf.space)
-    if _is_image(leaf, encoder):
-        return Image(leaf)
-    return Vector(leaf, normalize and isinstance(leaf.space, spaces.Box))
+    if _is_image(leaf, config.encoder):
+        # Convolutions run a third faster on channels-last memory, but it would break `.view`.
+        return Image(leaf, torch.channels_last if is_built_in(config) else torch.contiguous_format)
+    return Vector(leaf, config.normalize_observations and isinstance(leaf.space, spaces.Box))
 
 
 def check_category_count(space: spaces.Space) -> None:
