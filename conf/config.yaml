@@ -14,6 +14,13 @@ seed: 0
 total_steps: 250_000  # real env steps, over all workers
 resume: null          # a run directory to continue in place
 init_from: null       # a run directory whose policy starts this run
+env:
+  id: CartPole-v1     # any Gymnasium id; module:Id imports the module first
+
+fine_tune:            # only when init_from is a loss=bc run
+  critic_steps: null  # the critic first learns alone; null: a tenth of the run, up to 20,000
+  min_std: 0.3        # of continuous actions, where the bounds are -1 and 1
+  lr_factor: 0.3      # scales optimizer.lr once the actor learns too
 
 eval:
   every: null         # env steps; null: a tenth of the run; 0: only at the end

@@ -1,6 +1,7 @@
 import itertools
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -15,13 +16,31 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def datasets_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Writes arrays as a .npz file, and returns the override that names it."""
+    numbers = itertools.count()
+
+    def save(**arrays):
+        np.savez(path := tmp_path / f"data{next(numbers)}.npz", **arrays)
+        return f"data.source={path}"
+
+    return save
+
+
 @pytest.fixture
 def train(tmp_path):
     """A short run, in a new directory each time."""
     numbers = itertools.count()
 
     def train(*overrides, env=None, config_dir=None):
-        short = ["total_steps=200", "eval.every=0", "eval.episodes=2"]
+        length = "epochs=2" if "loss=bc" in overrides else "total_steps=200"
+        short = [length, "eval.every=0", "eval.episodes=2"]
         where = f"hydra.run.dir={tmp_path}/run{next(numbers)}"
         return torchpolicy.train([*short, where, *overrides], env, config_dir)
 

@@ -18,6 +18,7 @@ from torchpolicy.runs.metrics import Tally
 from torchpolicy.spaces.leaves import Spaces
 from torchpolicy.training.collector import Collector
 from torchpolicy.training.signals import StopRequest
+from torchpolicy.training.transfer import adapt_to_start
 
 ROOT = Path(__file__).parents[1]
 VECTOR, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(3)
@@ -27,7 +28,8 @@ RAW = ("model.normalize_observations=false", "model.normalize_values=false")
 def configure(*overrides, config_dir=None):
     with composition.hydra_context(), explained(overrides):
         cfg, settings = composition.compose(list(overrides), config_dir)
-        return composition.make_job(cfg, settings, Path("unused"), False).config
+        job = composition.make_job(cfg, settings, Path("unused"), False)
+    return adapt_to_start(job, None, False)
 
 
 def make_policy(*overrides, obs=VECTOR, action=CHOICE, masked=False):

@@ -167,8 +167,17 @@ class Cue(Const):
         return obs, float(self.t == 4 and action == self.cue), self.t == 4, False, {}
 
 
+class Camera(Counter):
+    """Noise, which a lossy format would not keep."""
+
+    observation_space = spaces.Box(0, 255, (32, 32, 3), np.uint8)
+
+    def observe(self):
+        return self.np_random.integers(256, size=(32, 32, 3), dtype=np.uint8)
+
+
 gym.register("Const-v0", Const, max_episode_steps=5)
-for env in (Counter, Faulty, Recorder, OneSlowWorker, Masked, Cue):
+for env in (Counter, Faulty, Recorder, OneSlowWorker, Masked, Cue, Camera):
     gym.register(f"{env.__name__}-v0", env)
 
 

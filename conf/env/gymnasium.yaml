@@ -1,4 +1,3 @@
-id: CartPole-v1     # any Gymnasium id; module:Id imports the module first
 kwargs: {}          # for gymnasium.make: +env.kwargs.NAME=VALUE
 wrappers: []        # innermost first: [{_target_: module.Wrapper, argument: 1}]
 backend: auto       # sync: in process; async: in subprocesses

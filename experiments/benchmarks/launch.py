@@ -7,11 +7,14 @@ import sys
 import tempfile
 import time
 import venv
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
+CORES = os.cpu_count() or 1
 PIP = ["-m", "pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt"]
 
 
@@ -32,27 +35,38 @@ def measured(command: list, **environment: str) -> tuple[str, dict]:
     return text.splitlines()[-1], {"process_seconds": seconds, "peak_mb": kilobytes / 1024}
 
 
-def ours(*overrides: str, **environment: str) -> dict:
-    with tempfile.TemporaryDirectory() as run:
+def ours(*overrides: str, keep: Path | None = None, **environment: str) -> dict:
+    with tempfile.TemporaryDirectory() as scratch:
+        run = keep or scratch
         command = [sys.executable, "-m", "torchpolicy", "train", f"hydra.run.dir={run}"]
         _, usage = measured([*command, *overrides], **environment)
         return json.loads(Path(run, "result.json").read_text()) | usage
 
 
 def peer(*arguments: object) -> dict:
-    last, usage = measured([peer_python(), "peers.py", *map(str, arguments)])
+    last, usage = measured([_python_with("sb3"), "peer_sb3.py", *map(str, arguments)])
     return json.loads(last) | usage
 
 
+def imitation(*arguments: object) -> dict:
+    command = [_python_with("imitation"), "peer_imitation.py", *map(str, arguments)]
+    return json.loads(measured(command)[0])
+
+
 @cache
-def peer_python() -> Path:
-    """The peers live in an environment of their own, with the same torch."""
-    folder = ROOT / ".venv-peers"
+def _python_with(peer: str) -> Path:
+    """Each peer lives in an environment of its own, with the same torch."""
+    folder = ROOT / f".venv-{peer}"
     if not folder.exists():
         venv.create(folder, with_pip=True, symlinks=True)
     python = folder / "bin/python"
-    subprocess.run([python, *PIP, "--requirement", HERE / "peer-requirements.txt"], check=True)
+    subprocess.run([python, *PIP, "--requirement", HERE / f"requirements-{peer}.txt"], check=True)
     return python
+
+
+def side_by_side(function: Callable, items: Iterable, cores_each: int = 1) -> list:
+    with ThreadPoolExecutor(max(1, CORES // cores_each)) as pool:
+        return list(pool.map(function, items))
 
 
 def install(*packages: str) -> None:

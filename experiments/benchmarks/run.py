@@ -6,39 +6,18 @@ make benchmark ARGS='speed --only S1 S2'
 import argparse
 import contextlib
 import io
-import os
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from statistics import mean, median
 
 import numpy as np
 import torch
-from launch import install, ours, peer
+from cloning import cloning_returns, cloning_speed, fine_tuning
+from launch import CORES, install, ours, peer, side_by_side
+from tables import header, over_seeds, rate, row, spread
 from workloads import LEARNING, WORKLOADS, microseconds_per_call
 
 import torchpolicy
 
-CORES = os.cpu_count() or 1
 UNEVALUATED = ("eval.every=0", "eval.episodes=1")
-
-
-def row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
-
-
-def rate(results: list[dict]) -> float:
-    return median(result["steps_per_second"] for result in results)
-
-
-def spread(results: list[dict]) -> str:
-    rates = [result["steps_per_second"] for result in results]
-    return f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
 
 
 def chosen(table: dict, only: list[str] | None) -> dict:
@@ -118,19 +97,19 @@ def latency(options: argparse.Namespace) -> None:
 
 def returns(options: argparse.Namespace) -> None:
     """The final policy's deterministic return on 100 episodes, for seeds 0, 1, 2 and so on."""
-    header("Name", "Overrides", "Mean", "Each seed")
-    for name, (seeds, overrides) in chosen(LEARNING, options.only).items():
+    header("Overrides", "Mean (each seed)")
+    for seeds, overrides in chosen(LEARNING, options.only).values():
         if "popgym" in overrides:
             install("popgym")
-        run = *overrides.split(), "eval.every=0", "eval.episodes=100"
-        with ThreadPoolExecutor(max(1, CORES // 2) if "a3c" in overrides else CORES) as pool:
-            jobs = [pool.submit(ours, *run, "threads=1", f"seed={seed}") for seed in range(seeds)]
-        values = [job.result()["eval_return_mean"] for job in jobs]
-        row(name, f"`{overrides}`", f"{mean(values):.4g}", ", ".join(f"{v:.4g}" for v in values))
+        run = *overrides.split(), "eval.every=0", "eval.episodes=100", "threads=1"
+        seeded = [(*run, f"seed={seed}") for seed in range(seeds)]
+        results = side_by_side(lambda each: ours(*each), seeded, 2 if "a3c" in overrides else 1)
+        row(f"`{overrides}`", over_seeds([result["eval_return_mean"] for result in results]))
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, scaling, process, latency, returns)}
+    every = speed, scaling, process, latency, returns, cloning_speed, cloning_returns, fine_tuning
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--only", nargs="+", choices=[*WORKLOADS, *LEARNING], help="these rows")

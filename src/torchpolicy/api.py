@@ -9,9 +9,12 @@ from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs import checkpoints
 
 
-def load(run_dir: str | PathLike[str], checkpoint: str = "latest") -> TorchPolicy:
-    """The policy of a run's "latest" or "best" checkpoint, or of one checkpoint file."""
-    return TorchPolicy.from_state(checkpoints.read(checkpoints.find(Path(run_dir), checkpoint)))
+def load(run_dir: str | PathLike[str], checkpoint: str | None = None) -> TorchPolicy:
+    """The policy of a run's "latest" or "best" checkpoint, or of one checkpoint file.
+
+    The default is "latest", and for behaviour cloning "best".
+    """
+    return TorchPolicy.from_state(checkpoints.load(Path(run_dir), checkpoint))
 
 
 def train(

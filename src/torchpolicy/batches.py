@@ -60,8 +60,8 @@ class BatchReader:
             _refuse(first_non_finite(name, arrays[name]))
         if network.state_inputs:
             layout["rows"] = np.arange(np.prod(leading)).reshape(leading)
-            state = self._state(batch.get("state"), leading[0])
-            arrays |= {name: array.repeat(leading[1], axis=0) for name, array in state.items()}
+            layout["state_rows"] = np.arange(leading[0])
+            arrays |= self._state(batch.get("state"), leading[0])
         actions = {name: torch.tensor(arrays[name]) for name in network.actions}
         samples = network.distribution.from_env(actions, "action")
         arrays = {name: array for name, array in arrays.items() if name not in actions}

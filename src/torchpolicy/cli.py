@@ -41,12 +41,21 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("train", help="train an agent; `train --help` lists the overrides")
     evaluate = commands.add_parser("evaluate", help="print a run's returns, and film it")
     export = commands.add_parser("export", help="write a run's policy as ONNX or torch.export")
-    for command in (evaluate, export):
+    record = commands.add_parser("record", help="write a run's episodes as a Minari dataset")
+    for command in (evaluate, export, record):
         command.add_argument("run", type=Path, help="a run directory or a checkpoint file")
-        command.add_argument("--checkpoint", choices=["latest", "best"], default="latest")
+        command.add_argument(
+            "--checkpoint", choices=["latest", "best"], help="default: latest; for bc, best"
+        )
     evaluate.add_argument("--episodes", type=int, help="default: the run's eval.episodes")
-    evaluate.add_argument("--seed", type=int, help="default: the run's seed")
-    evaluate.add_argument("--env", help="a Gymnasium id with the same spaces; default: the run's")
+    for command in (evaluate, record):
+        command.add_argument("--seed", type=int, help="default: the run's seed")
+        command.add_argument(
+            "--env", help="a Gymnasium id with the same spaces; default: the run's"
+        )
+    record.add_argument("--dataset", required=True, help="a new Minari id, like hopper/expert-v0")
+    record.add_argument("--episodes", type=int, default=25)
+    record.add_argument("--explore", action="store_true", help="sample the actions")
     evaluate.add_argument("--video", type=Path, help="a .mp4 or .gif file")
     evaluate.add_argument("--video-episodes", type=int, default=1, help="how many to film")
     export.add_argument("--output", type=Path, required=True, help="a .onnx or .pt2 file")

@@ -1,28 +1,34 @@
-"""What `torchpolicy evaluate` and `torchpolicy export` do."""
+"""What `torchpolicy evaluate`, `record` and `export` do."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from torchpolicy.api import load
+from torchpolicy.data.minari_format import write_minari
 from torchpolicy.envs.source import EnvSource
+from torchpolicy.envs.sync import SyncEnvs
 from torchpolicy.errors import UserError
+from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs.files import replacing
 from torchpolicy.runs.video import WRITERS
 from torchpolicy.seeding import seed_globals
 from torchpolicy.training import plan
 from torchpolicy.training.evaluation import Evaluator, episode_seed
 from torchpolicy.training.filming import Camera
+from torchpolicy.training.recording import record_episodes
 from torchpolicy.training.signals import StopRequest
 from torchpolicy.training.transfer import check_spaces
 
 
 def evaluate(
     run: Path,
-    checkpoint: str,
+    checkpoint: str | None,
     episodes: int | None,
     seed: int | None,
     env: str | None,
@@ -31,22 +37,13 @@ def evaluate(
 ) -> None:
     if video is not None and video.suffix not in WRITERS:
         raise UserError(f"--video must end in {' or '.join(WRITERS)}, not {video.name}.")
-    if (episodes is not None and episodes < 1) or video_episodes < 1 or (seed or 0) < 0:
-        raise UserError(
-            "--episodes and --video-episodes must be at least 1, and --seed at least 0."
-        )
-    policy = load(run, checkpoint)
+    policy, source, seed = _open(run, checkpoint, env, seed, episodes, video_episodes)
     config = policy.config
-    if (env or config.env.id) is None:
-        raise UserError("this run's env came from Python, so it has no id.\nGive --env MODULE:ID.")
-    episodes, seed = episodes or config.eval.episodes, config.seed if seed is None else seed
-    torch.set_num_threads(plan.threads(policy))
-    seed_globals(seed)
-    source = EnvSource(config.env.model_copy(update={"id": env or config.env.id}))
+    episodes = episodes or config.eval.episodes
     with ExitStack() as stack:
         envs = source.open(min(episodes, config.env.num_envs), partial(episode_seed, seed))
         stack.callback(envs.close)
-        check_spaces(policy.spaces, envs.spaces, run)
+        check_spaces(policy.spaces, envs.spaces, run, config.to_dict())
         if video is not None:
             camera = stack.enter_context(closing(Camera(policy, source, seed)))
             with replacing(video) as file:
@@ -65,6 +62,47 @@ def evaluate(
         print(f"Video: {video}")
 
 
-def export(run: Path, checkpoint: str, output: Path) -> None:
+def record(
+    run: Path,
+    checkpoint: str | None,
+    dataset: str,
+    episodes: int,
+    explore: bool,
+    seed: int | None,
+    env: str | None,
+) -> None:
+    policy, source, seed = _open(run, checkpoint, env, seed, episodes)
+    single, returns = source.factory(), []
+    batch = SyncEnvs(source.factory.name, [single], [seed], source.config.action_masks)
+
+    def counted() -> Iterator[dict[str, Any]]:
+        for episode in record_episodes(policy, batch, episodes, seed, explore):
+            returns.append(episode["rewards"].sum())
+            yield episode
+
+    with closing(batch):
+        check_spaces(policy.spaces, batch.spaces, run, policy.config.to_dict())
+        named = source.config.model_dump(by_alias=True, include={"id", "kwargs", "wrappers"})
+        algorithm = f"torchpolicy {policy.config.loss.algorithm}"
+        path = write_minari(dataset, counted(), single, named, algorithm)
+    print(f"Wrote {episodes} episodes, with mean return {np.mean(returns):.2f}, to {path}")
+    print(f"Next: torchpolicy train loss=bc data.source={dataset}")
+
+
+def export(run: Path, checkpoint: str | None, output: Path) -> None:
     path = load(run, checkpoint).export_model(output)
     print(f"Wrote {path}. Its actions match the policy's.")
+
+
+def _open(
+    run: Path, checkpoint: str | None, env: str | None, seed: int | None, *counts: int | None
+) -> tuple[TorchPolicy, EnvSource, int]:
+    if any(count is not None and count < 1 for count in counts) or (seed or 0) < 0:
+        raise UserError("a number of episodes must be at least 1, and --seed at least 0.")
+    policy = load(run, checkpoint)
+    config = policy.config
+    if (env or config.env.id) is None:
+        raise UserError("this run names no env.\nGive one with --env ID or --env MODULE:ID.")
+    torch.set_num_threads(plan.threads(policy))
+    seed_globals(seed := config.seed if seed is None else seed)
+    return policy, EnvSource(config.env.model_copy(update={"id": env or config.env.id})), seed

@@ -48,10 +48,12 @@ class Network(nn.Module):
             )
         self.previous_action = PreviousAction(env.action) if settings.prev_action else None
         self.value_normalizer = Normalizer(1)  # stays the identity unless it is merged into
+        # Those that go on learning. A clone keeps its own, or its actions would shift with them.
+        keeps_statistics = config.fine_tune is not None
         self.normalizers = {
             name: each.normalizer
             for name, each in self._preprocessors.items()
-            if isinstance(each, Vector) and each.normalizer is not None
+            if isinstance(each, Vector) and each.normalizer is not None and not keeps_statistics
         } | ({"returns": self.value_normalizer} if settings.normalize_values else {})
 
         distribution = ActionDistribution(env.action, self._continuous_distribution())
@@ -103,10 +105,14 @@ class Network(nn.Module):
                 f"{tuple(value.shape)}.\nReturn outputs of shape "
                 f"({rows}, {self.model.num_outputs}) and values of shape ({rows},)."
             )
-        if masks := [MASK] if MASK in inputs else self.masks.observed:
-            flags = [inputs[name].reshape(rows, -1).bool() for name in masks]
-            logits = self.distribution.mask(logits, torch.cat(flags, 1) if flags[1:] else flags[0])
-        return logits, value.reshape(rows), state
+        return self.masked(logits, inputs), value.reshape(rows), state
+
+    def masked(self, logits: Tensor, inputs: Tensors) -> Tensor:
+        names = [MASK] if MASK in inputs else self.masks.observed
+        flags = [inputs[name].reshape(logits.shape[0], -1).bool() for name in names]
+        if not flags:
+            return logits
+        return self.distribution.mask(logits, torch.cat(flags, 1) if flags[1:] else flags[0])
 
     def act(self, inputs: Tensors, wanted: Collection[str] | None = None) -> Tensors:
         """The `wanted` ones of `action...`, `sample...`, `unclipped...`, `logits`, `logp`, `value`

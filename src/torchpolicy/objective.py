@@ -21,6 +21,7 @@ class Objective:
 
     Beside the batch's columns it takes `coefficients`; `rows`, which picks a minibatch ([B], or
     [B, steps] for sequences); and optionally `keep`, which picks the rows that are not padding.
+    A sequence's state is that of its first row, unless `state_rows` says where to find it.
     """
 
     def __init__(self, network: Network, config: LossConfig) -> None:
@@ -45,12 +46,13 @@ class Objective:
         steps, state = 1, {}
         if rows is not None:
             first, steps = (rows[:, 0], rows.shape[1]) if rows.ndim == 2 else (rows, 1)
+            first = batch.pop("state_rows", first)
             state = {name: batch.pop(name).index_select(0, first) for name in network.state_inputs}
             batch = {name: x.index_select(0, rows.flatten()) for name, x in batch.items()}
         network.train()
         try:
             with torch.enable_grad():
-                logits, value, _ = network(batch | state, steps)
+                logits, value, following = network(batch | state, steps)
                 if keep is not None:
                     logits, value = logits.index_select(0, keep), value.index_select(0, keep)
                     batch = {name: x.index_select(0, keep) for name, x in batch.items()}
@@ -60,7 +62,7 @@ class Objective:
         finally:
             network.eval()
         self._check(statistics := {"loss/total": total, **statistics})
-        return {
+        return dict(zip(network.state_outputs, following, strict=True)) | {
             "gradient": torch.cat([gradient.reshape(-1) for gradient in gradients]),
             "statistics": torch.stack([x.detach().float() for x in statistics.values()]),
         }

@@ -143,7 +143,7 @@ class TorchPolicy:
             arrays = _matching(dict(zip(parameters, gradients, strict=True)), parameters)
             flat = np.concatenate([array.ravel() for array in arrays.values()], dtype=np.float32)
             norm = self.updater.apply(torch.from_numpy(flat), timestep)
-        return {"grad/global_norm": norm, "schedule/lr": self.updater.learning_rate(timestep)}
+        return {"grad/global_norm": norm, "schedule/lr": self.config.learning_rate(timestep)}
 
     def learn_on_batch(self, batch: Mapping[str, Any], timestep: int = 0) -> Statistics:
         with self._lock:

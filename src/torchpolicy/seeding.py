@@ -13,6 +13,8 @@ class Stream(IntEnum):
     ACTIONS = 3
     MINIBATCHES = 4
     GLOBALS = 5
+    VALIDATION = 6
+    RECORDING = 7
 
 
 def derive_seed(seed: int, *path: int) -> int:

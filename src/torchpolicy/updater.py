@@ -25,7 +25,7 @@ class Updater:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not self.parameters or any(p.dtype != torch.float32 for p in self.parameters.values()):
             raise UserError("the model needs trainable parameters, and all must be float32.")
-        self._config, self._hooks = config, hooks
+        self.config, self._hooks = config, hooks
         self.flat = torch.cat([p.detach().reshape(-1) for p in self.parameters.values()])
         self.link_parameters()
         self._gradient = torch.zeros_like(self.flat)
@@ -41,10 +41,6 @@ class Updater:
         for name, view in self.split(self.flat).items():
             self.parameters[name].data = view
 
-    def learning_rate(self, timestep: int) -> float:
-        config = self._config
-        return config.optimizer.lr * config.schedule.factor(timestep, config.total_steps)
-
     def apply(self, gradient: Tensor, timestep: int) -> float:
         """Returns the gradient's norm before clipping."""
         self._gradient.copy_(gradient)
@@ -56,18 +52,18 @@ class Updater:
                 f"the gradient is not finite at step {timestep:,}, so it was not applied.\n"
                 "Lower optimizer.lr, and check the scale of the rewards and any custom loss."
             )
-        limit = self._config.grad_clip
+        limit = self.config.grad_clip
         if limit is not None and norm > limit:
             self._gradient.mul_(limit / norm)
         for group in self.optimizer.param_groups:
-            group["lr"] = self.learning_rate(timestep)
+            group["lr"] = self.config.learning_rate(timestep)
         self._step()
         return norm
 
     @cached_property
     def optimizer(self) -> optim.Optimizer:
         """Built on first use: that imports much of torch, which a deployed policy never needs."""
-        section = self._config.optimizer
+        section = self.config.optimizer
         kind = locate("optimizer", section, optim.Optimizer)
         check_arguments("optimizer", section, kind, given=1)
         closure = inspect.signature(kind.step).parameters.get("closure")  # type: ignore[attr-defined]
@@ -139,7 +135,7 @@ class Updater:
         state = [v for p in tensors for _, v in sorted(optimizer.state[p].items()) if v is not None]
         if not all(isinstance(value, Tensor) for value in state):
             raise UserError(
-                f"loss=a3c cannot share the state of {self._config.optimizer.target}, which is "
+                f"loss=a3c cannot share the state of {self.config.optimizer.target}, which is "
                 "not all tensors.\nUse loss=a2c, or another optimizer."
             )
         return state

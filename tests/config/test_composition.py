@@ -26,6 +26,7 @@ def mine(tmp_path):
 @pytest.mark.parametrize("file", sorted(CONF.glob("*/*.yaml")), ids=lambda f: f.stem)
 def test_every_option_composes(file):
     group, extra = file.parent.name, ["schedule.factors=[[0,1]]"] * (file.stem == "piecewise")
+    extra += ["data.source=mine/demo-v0"] * (file.stem == "bc")
     if group == "exploration" and file.stem != "sample":
         with pytest.raises(UserError, match="cannot work with loss=a3c"):
             configure(f"{group}={file.stem}")
@@ -105,6 +106,12 @@ def test_numbers_as_people_type_them():
         ("schedule=piecewise", r"schedule\.factors needs a value"),
         ("model=lstm model.sequence_length=7", "must divide rollout_length"),
         ("loss._target_=no.such", "cannot import"),
+        ("loss=bc", "torchpolicy record"),
+        ("data.source=a.npz", "use loss=bc"),
+        ("loss=bc data.source=a.npz total_steps=5", "length is `epochs`"),
+        ("loss=bc data.source=a.npz rollout_length=5", "no effect with loss=bc"),
+        ("loss=bc data.source=a.npz +loss.gamma=0.9", "no effect with loss=bc"),
+        ("fine_tune.min_std=0.1", "no effect unless init_from"),
         ("seed", "KEY=VALUE"),
     ],
 )

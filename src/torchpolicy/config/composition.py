@@ -19,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from torchpolicy.config.schema import Config, LossConfig, Target
 from torchpolicy.config.targets import locate
-from torchpolicy.config.validation import validate
+from torchpolicy.config.validation import LOSSES_THAT_TAKE, validate
 from torchpolicy.errors import UserError
 
 # A wheel carries conf/ and experiments/ inside the package; a checkout has them at its top.
@@ -28,7 +28,7 @@ _ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1]
 CONF, EXPERIMENTS = _ROOT / "conf", _ROOT / "experiments"
 GROUPS = ("loss", "env", "model", "optimizer", "schedule", "exploration")
 _SET_BY_LOSS = {"optimizer": "lr", "env": "num_envs"}
-ONLY_SOME_LOSSES = ("workers", "epochs", "minibatch_size")
+_NOT_FOR_CLONING = {"total_steps", "env.reward_clip", "env.log_info", "model.normalize_values"}
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,8 @@ def make_job(cfg: DictConfig, settings: Any, path: Path, env_from_python: bool) 
             _let_typed_groups_win(cfg, _without_experiment(settings, choices), typed)
         values = {str(key): _plain(cfg, key) for key in cfg if key != "hydra"}
     _drop_inherited_arguments(values, typed)
+    for key in sorted(typed & _NOT_FOR_CLONING) if values.get("data") else ():
+        raise UserError(f"{key} has no effect with loss=bc, whose length is `epochs`. Remove it.")
     if env_from_python:
         for key in sorted(k for k in typed if k == "env.id" or k.startswith("env.kwargs")):
             raise UserError(f"{key} has no effect together with env=. Remove one of them.")
@@ -136,7 +138,7 @@ def _let_typed_groups_win(cfg: DictConfig, plain: DictConfig, typed: set[str]) -
     if "loss" in typed:  # it brings only defaults, so the experiment's values stay where they apply
         for key in set(cfg.loss) - set(plain.loss):
             del cfg.loss[key]
-        for key in set(ONLY_SOME_LOSSES) & set(cfg) - set(plain):
+        for key in set(LOSSES_THAT_TAKE) & set(cfg) - set(plain):
             del cfg[key]
 
 

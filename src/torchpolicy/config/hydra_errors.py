@@ -9,8 +9,8 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from torchpolicy.config.composition import CONF, GROUPS, ONLY_SOME_LOSSES, key_of
-from torchpolicy.config.validation import no_effect
+from torchpolicy.config.composition import CONF, GROUPS, key_of
+from torchpolicy.config.validation import LOSSES_THAT_TAKE, no_effect
 from torchpolicy.errors import UserError, suggest
 
 
@@ -37,9 +37,9 @@ def explained(overrides: Sequence[str]) -> Iterator[None]:
 def _unknown_key(key: str, overrides: Sequence[str]) -> UserError:
     chosen = dict(o.split("=", 1) for o in overrides if key_of(o) in GROUPS and "=" in o)
     loss = chosen.get("loss", "a3c")
-    if key in ONLY_SOME_LOSSES:
-        return no_effect(key, loss)
     group, _, name = key.partition(".")
+    if loss not in LOSSES_THAT_TAKE.get(group, [loss]):
+        return no_effect(group, loss)
     if key.startswith(("env.kwargs.", "hooks.", "model.distribution.")):
         return UserError(f"{key} is a new key.\nPut a plus before it: +{key}=VALUE.")
     known, owners = {"experiment", *GROUPS}, []

@@ -16,7 +16,18 @@ from torchpolicy.errors import UserError, suggest
 # Anything else would not fit the saved weights, optimizer state or episodes.
 _MAY_CHANGE = (
     *("total_steps", "optimizer.lr", "grad_clip", "schedule", "loss", "epochs", "minibatch_size"),
-    *("workers", "eval", "checkpoint", "log_every", "threads", "compile", "device", "env.log_info"),
+    *(
+        "workers",
+        "eval",
+        "checkpoint",
+        "log_every",
+        "threads",
+        "compile",
+        "device",
+        "env.log_info",
+        "data.patience",
+        "data.source",
+    ),
 )
 _FIXED = ("loss._target_", "loss.algorithm")
 
@@ -55,6 +66,8 @@ def make_job(
                 raise UserError(f"{key} has no effect: resume continues a run in its own folder.")
         else:
             _set(values, key, value, path, may_add=override.is_add() or override.is_force_add())
+        if values != before and saved.get("data") and key in ("total_steps", "minibatch_size"):
+            raise _refusal(key, path)  # cloning finds its place in an epoch by counting updates
         changes += [override.input_line] * (values != before)
     return composition.Job(validate(values), path, changes, choices, None)
 

@@ -81,9 +81,9 @@ class ModelConfig(Target):
 
 
 class LossConfig(Target):
-    algorithm: Literal["a3c", "a2c", "ppo"]
-    gamma: Fraction
-    gae_lambda: Fraction
+    algorithm: Literal["a3c", "a2c", "ppo", "bc"]
+    gamma: Fraction = 1.0
+    gae_lambda: Fraction = 1.0
     target_kl: PositiveFloat | None = None
 
     @property
@@ -115,6 +115,19 @@ class ExplorationConfig(Section):
     kind: Literal["sample", "epsilon_greedy", "random"]
 
 
+class DataConfig(Section):
+    source: str | None
+    validation_ratio: float = Field(ge=0, lt=1)
+    patience: PositiveInt | None
+    actions: Literal["auto", "discrete", "continuous"]
+
+
+class FineTuneConfig(Section):
+    critic_steps: NonNegativeInt | None
+    min_std: PositiveFloat
+    lr_factor: PositiveFloat
+
+
 class EvalConfig(Section):
     every: NonNegativeInt | None
     episodes: PositiveInt
@@ -139,7 +152,9 @@ class Config(Section):
     schedule: ScheduleConfig
     exploration: ExplorationConfig
     grad_clip: PositiveFloat | None
-    rollout_length: PositiveInt
+    data: DataConfig | None = None  # only for cloning
+    fine_tune: FineTuneConfig | None
+    rollout_length: PositiveInt = 1
     minibatch_size: PositiveInt | None = None
     epochs: PositiveInt = 1
     workers: PositiveInt = Field(1, le=256)
@@ -159,6 +174,19 @@ class Config(Section):
     @property
     def minibatches(self) -> int:
         return -(-self.rollout_size // (self.minibatch_size or self.rollout_size))
+
+    @property
+    def critic_steps(self) -> int:
+        """For how many env steps the critic learns alone."""
+        return (self.fine_tune.critic_steps or 0) if self.fine_tune else 0
+
+    def learning_rate(self, step: int) -> float:
+        rate = self.optimizer.lr * self.schedule.factor(step, self.total_steps)
+        if self.fine_tune is None or step < self.critic_steps:
+            return rate
+        # The optimizer has seen no actor's gradient yet, so its first steps would be too long.
+        ramp = min(step / self.critic_steps - 1, 1) if self.critic_steps else 1
+        return rate * self.fine_tune.lr_factor * ramp
 
     def to_dict(self) -> dict[str, Any]:
         """Only the keys that were given, so that the result passes validation again."""

@@ -10,6 +10,18 @@ from torchpolicy.config.schema import Config, ModelConfig, SortedPoints
 from torchpolicy.config.targets import check_arguments, is_built_in, locate
 from torchpolicy.errors import UserError, suggest
 
+_RL = ("a3c", "a2c", "ppo")
+LOSSES_THAT_TAKE = {
+    "workers": ("a3c",),
+    "epochs": ("bc", "a2c", "ppo"),
+    "minibatch_size": ("bc", "a2c", "ppo"),
+    "rollout_length": _RL,
+    "data": ("bc",),
+    "loss.gamma": _RL,
+    "loss.gae_lambda": _RL,
+    "loss.target_kl": ("ppo",),
+}
+_REQUIRED = ("rollout_length", "data", "loss.gamma", "loss.gae_lambda")
 _POINTS: TypeAdapter[Any] = TypeAdapter(SortedPoints)
 
 
@@ -22,6 +34,8 @@ def parse(values: dict[str, Any]) -> Config:
 
 def validate(values: dict[str, Any]) -> Config:
     """`parse`, and then what only a run needs: a loss that imports, and keys that fit together."""
+    if values.get("data") and values.get("epochs") is None:  # to be set from the dataset's size
+        values = {key: value for key, value in values.items() if key != "epochs"}
     config = parse(values)
     _check_loss(config)
     _check_combinations(config)
@@ -85,11 +99,21 @@ def _check_loss(config: Config) -> None:
 
 def _check_combinations(config: Config) -> None:
     algorithm, given = config.loss.algorithm, config.model_fields_set
-    unused = {"epochs", "minibatch_size"} if algorithm == "a3c" else {"workers"}
-    if unused & given:
-        raise no_effect(min(unused & given), algorithm)
-    if algorithm != "ppo" and config.loss.target_kl is not None:
-        raise no_effect("loss.target_kl", algorithm)
+    given = given | {f"loss.{key}" for key in config.loss.model_fields_set}
+    given -= {"loss.target_kl"} if config.loss.target_kl is None else set()
+    for key, losses in LOSSES_THAT_TAKE.items():
+        if key in given and algorithm not in losses:
+            raise no_effect(key, algorithm)
+        if key in _REQUIRED and key not in given and algorithm in losses:
+            raise UserError(f"loss={algorithm} needs {key}.\nAdd +{key}=VALUE.")
+    if config.data is not None and not config.data.source:
+        raise UserError(
+            "loss=bc needs demonstrations: add data.source=, with a Minari id or folder or a .npz "
+            "file.\nTo make some from a trained run: "
+            "torchpolicy record RUN --dataset mine/demo-v0 --episodes 25"
+        )
+    if config.exploration.kind != "sample" and algorithm == "bc":
+        raise UserError("exploration has no effect with loss=bc, which takes no env steps.")
     if config.exploration.kind != "sample":
         raise UserError(
             f"exploration={config.exploration.kind} cannot work with loss={algorithm}, which must "
@@ -105,7 +129,7 @@ def _check_combinations(config: Config) -> None:
         for key in {"core_size", "sequence_length"} & config.model.model_fields_set:
             raise UserError(f"model.{key} needs a recurrent model. Add model=lstm or model=gru.")
     length = config.model.sequence_length
-    if length and config.rollout_length % length:
+    if length and config.data is None and config.rollout_length % length:
         raise UserError(
             f"model.sequence_length={length} must divide rollout_length={config.rollout_length}."
         )
@@ -114,5 +138,5 @@ def _check_combinations(config: Config) -> None:
 
 
 def no_effect(key: str, algorithm: str) -> UserError:
-    instead = "loss=a3c" if key == "workers" else "loss=ppo"
+    instead = f"loss={LOSSES_THAT_TAKE[key][-1]}"
     return UserError(f"{key} has no effect with loss={algorithm}.\nRemove it, or use {instead}.")

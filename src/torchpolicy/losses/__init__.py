@@ -1,6 +1,7 @@
 """Pure functions of tensors: `loss(output, batch, **coefficients) -> (scalar, statistics)`."""
 
 from torchpolicy.losses.advantages import gae
+from torchpolicy.losses.cloning import behaviour_cloning
 from torchpolicy.losses.policy_gradient import Output, actor_critic, ppo
 
-__all__ = ["Output", "actor_critic", "gae", "ppo"]
+__all__ = ["Output", "actor_critic", "behaviour_cloning", "gae", "ppo"]

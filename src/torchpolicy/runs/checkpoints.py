@@ -41,6 +41,13 @@ def find(path: Path, which: str = "latest") -> Path:
     raise UserError(f"{path} holds no checkpoint.\n{hint}")
 
 
+def load(path: Path, which: str | None = None) -> dict[str, Any]:
+    """By default a run's latest checkpoint; for behaviour cloning, its best."""
+    state = read(find(path, which or "latest"))
+    cloned = which is None and "training" in state and state["config"].get("data")
+    return read(find(path, "best")) if cloned and path.expanduser().is_dir() else state
+
+
 def export_path(path: Path) -> Path:
     file = path if path.suffix == SUFFIX else path_in(path, "latest")
     if file.is_file() and "training" in read(file):

@@ -11,10 +11,10 @@ SECONDS_BETWEEN_LINES = 30
 
 
 class Progress:
-    def __init__(self, steps: int, total: int) -> None:
+    def __init__(self, steps: int, total: int, unit: str) -> None:
         self._total, self._line_steps, self._line_time = total, steps, time.monotonic()
-        self.episode_return: float | None = None
-        self.eval_return: float | None = None
+        self._unit = unit
+        self.scores: dict[str, float] = {}
         self._bar = tqdm(
             total=total,
             initial=min(steps, total),
@@ -26,12 +26,11 @@ class Progress:
         )
 
     def update(self, steps: int, rate: float) -> None:
-        parts = [f"{steps:,}/{self._total:,} steps"]
-        for name, value in (("return", self.episode_return), ("eval", self.eval_return)):
-            parts += [] if value is None else [f"{name} {value:.4g}"]
+        parts = [f"{steps:,}/{self._total:,} {self._unit}"]
+        parts += [f"{name} {value:.4g}" for name, value in self.scores.items()]
         if rate:
             left = tqdm.format_interval(max(self._total - steps, 0) / rate)
-            parts += [f"{rate:,.0f} steps/s", f"{left} left"]
+            parts += [f"{rate:,.0f} {self._unit}/s", f"{left} left"]
         line = "  ".join(parts)
         if not self._bar.disable:
             self._bar.set_description_str(line, refresh=False)

@@ -5,14 +5,25 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torchpolicy.fastpath import Mode
+from torchpolicy.spaces.leaves import Arrays
 
 
 class Algorithm(ABC):
     """Trains the policy that it was built with, in place. Building it does all the start-up."""
 
-    steps: int  # real env steps learned from
+    unit = "steps"  # what `steps` counts: real env steps, unless it says otherwise
+    steps: int
     updates: int  # optimizer steps
     mode: Mode  # how its updates really run
+    best_weights: Arrays | None = None  # if it picks the best itself, rather than by evaluation
+
+    @property
+    def stopped_early(self) -> bool:
+        return False
+
+    def results(self) -> dict[str, Any]:
+        """More entries for result.json."""
+        return {}
 
     @abstractmethod
     def advance(self, pause_at: int) -> None:

@@ -99,10 +99,13 @@ def _resume(overrides: list[str], env: EnvFunction) -> tuple[Path, float | None]
             raise UserError("env= has no effect: the run's env comes from its env.id. Remove it.")
         job = resuming.make_job(saved["config"], saved["training"]["choices"], overrides, path)
         record, total = saved["training"]["record"], job.config.total_steps
-        if record["env_steps"] >= total and job.overrides:
+        budget = "total_steps" if job.config.data is None else "epochs"
+        if budget == "epochs":
+            total = total * job.config.epochs // saved["config"]["epochs"]
+        if record["steps"] >= total and job.overrides:
             raise UserError(
-                f"{job.overrides[0]} has no effect: the run has taken {record['env_steps']} "
-                "steps.\nGive a larger total_steps; it counts from the start of the run."
+                f"{job.overrides[0]} has no effect: the run has used up its {budget}.\n"
+                f"Give a larger {budget}; it counts from the start of the run."
             )
         with directory.logging_to(path):
             return path, run(job, env, saved).eval_return_mean

@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 class Record:
     """What a run has done so far. It is saved with each checkpoint, and ends up in result.json."""
 
-    env_steps: int = 0
+    steps: int = 0  # env steps, or samples
     updates: int = 0
     eval_env_steps: int = 0
     eval_at_step: int | None = None
@@ -38,8 +38,8 @@ class Record:
     wall_seconds: float = 0.0
 
     @property
-    def steps_per_second(self) -> float:
-        return self.env_steps / self.train_seconds if self.train_seconds else 0.0
+    def rate(self) -> float:
+        return self.steps / self.train_seconds if self.train_seconds else 0.0
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Loop:
     path: Path
     policy: TorchPolicy
     algorithm: Algorithm
-    evaluator: Evaluator
+    evaluator: Evaluator | None  # cloning may have no env
     film: Callable[[], tuple[bytes, int, int]] | None  # makes the clip of an evaluation
     record: Record
     stop: StopRequest
@@ -60,15 +60,19 @@ class Loop:
         self._logs = cadence.of_logs(config, start)
         evaluations = cadence.of_evaluations(config, record.eval_at_step or 0)
         saves = cadence.of_checkpoints(config, start)
-        with suppress(UserError):  # it may be newer than the checkpoint that this resumes from
+        # The best checkpoint may be newer than the one that this resumes from.
+        with suppress(UserError, KeyError):
             best = checkpoints.read(checkpoints.find(self.path, "best"))
             record.best_eval_return = best["eval_return"]
         with ExitStack() as stack:
             self._board = stack.enter_context(closing(Board(self.path, start + 1 if start else 0)))
-            self._progress = stack.enter_context(closing(Progress(start, config.total_steps)))
+            progress = Progress(start, config.total_steps, algorithm.unit)
+            self._progress = stack.enter_context(closing(progress))
             self.save()
             self._clock, self._logged_seconds = time.perf_counter(), record.train_seconds
-            while algorithm.steps < config.total_steps and not self.stop.signal:
+            while algorithm.steps < config.total_steps and not (
+                algorithm.stopped_early or self.stop.signal
+            ):
                 if evaluations.due(algorithm.steps) or saves.due(algorithm.steps):
                     with algorithm.paused():
                         self._log()
@@ -86,8 +90,19 @@ class Loop:
             self._log()
             if record.eval_at_step != algorithm.steps and not self.stop.signal:
                 self.save()  # a failing evaluation must not cost the training
-                self._evaluate()
+                with self._chosen_weights():
+                    self._evaluate()
             self.save()
+
+    @contextmanager
+    def _chosen_weights(self) -> Iterator[None]:
+        """The run's result is its last policy, unless the algorithm has picked an earlier one."""
+        current = self.policy.get_weights()
+        self.policy.set_weights(self.algorithm.best_weights or current)
+        try:
+            yield
+        finally:
+            self.policy.set_weights(current)
 
     def _count_time(self) -> None:
         now = time.perf_counter()
@@ -103,28 +118,28 @@ class Loop:
         values = self.algorithm.statistics()
         values["time/steps_per_second"] = (steps - self._logged_at) / seconds
         values["model/var_norm"] = policy.updater.flat.norm().item()
-        values["schedule/lr"] = policy.updater.learning_rate(steps)
+        values["schedule/lr"] = policy.config.learning_rate(steps)
         values |= {f"schedule/{k}": v for k, v in policy.objective.coefficients(steps).items()}
         if policy.hooks is not None:
             values |= {tag: float(x) for tag, x in policy.hooks.statistics(policy).items()}
-        if "episode/return" in values and self._progress.episode_return is None:
-            for key in (
-                key for key in policy.config.env.log_info if f"episode/{key}" not in values
-            ):
-                log.warning(
-                    "env.log_info names %s, but the first episodes gave no such number.", key
-                )
+        if "episode/return" in values and "return" not in self._progress.scores:
+            for key in policy.config.env.log_info:
+                if f"episode/{key}" not in values:
+                    log.warning("env.log_info names %s, but the first episodes lacked it.", key)
         self._board.scalars(steps, values)
         self._logs.mark(steps)
         self._logged_at, self._logged_seconds = steps, record.train_seconds
-        record.env_steps = steps
-        self._progress.episode_return = values.get("episode/return", self._progress.episode_return)
-        self._progress.update(steps, record.steps_per_second)
+        record.steps = steps
+        for tag, name in (("episode/return", "return"), ("validation/loss", "validation")):
+            self._progress.scores |= {name: values[tag]} if tag in values else {}
+        self._progress.update(steps, record.rate)
         self._count_time()
 
     def _evaluate(self) -> None:
         record, steps = self.record, self.algorithm.steps
         settings = self.policy.config.eval
+        if self.evaluator is None:
+            return
         evaluation = self.evaluator.run(settings.episodes, settings.max_steps, self.stop)
         if evaluation is None:
             return
@@ -134,19 +149,23 @@ class Loop:
         record.eval_at_step, record.eval_return_mean = steps, mean
         record.eval_return_std = float(np.std(evaluation.returns))
         record.eval_env_steps += sum(evaluation.lengths)
-        self._progress.eval_return = mean
+        self._progress.scores["eval"] = mean
         self._board.scalars(steps, {"eval/return": mean, "eval/length": length})
         if self.film is not None:
             self._board.clip(steps, "eval/video", *self.film())
         if record.best_eval_return is None or mean >= record.best_eval_return:
             record.best_eval_return = mean
-            best = self.policy.state() | {"eval_return": mean}
-            checkpoints.write(checkpoints.path_in(self.path, "best"), best)
+            if self.algorithm.best_weights is None:
+                best = self.policy.state() | {"eval_return": mean}
+                checkpoints.write(checkpoints.path_in(self.path, "best"), best)
 
     def save(self) -> None:
         record, algorithm = self.record, self.algorithm
-        record.env_steps, record.updates = algorithm.steps, algorithm.updates
+        record.steps, record.updates = algorithm.steps, algorithm.updates
         record.wall_seconds = time.perf_counter() - self.wall_origin
         training = {"record": asdict(record), "algorithm": algorithm.state(), **self.launch}
-        state = self.policy.state() | {"training": training}
-        checkpoints.write(checkpoints.path_in(self.path, "latest"), state)
+        state = self.policy.state()
+        if algorithm.best_weights is not None:
+            best = state | {"weights": algorithm.best_weights, "optimizer": {}}
+            checkpoints.write(checkpoints.path_in(self.path, "best"), best)
+        checkpoints.write(checkpoints.path_in(self.path, "latest"), state | {"training": training})

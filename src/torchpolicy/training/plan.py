@@ -3,6 +3,7 @@
 import math
 import os
 
+from torchpolicy.config.schema import Config
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 
@@ -15,9 +16,12 @@ def update_mode(policy: TorchPolicy) -> Mode:
     config = policy.config
     if config.compile is True:
         return Mode.COMPILE
-    rollouts = config.total_steps / config.rollout_size / config.workers
-    # Compiling saves about as much on ten steps of acting as on one update.
-    updates = rollouts * (config.epochs * config.minibatches + config.rollout_length / 10)
+    if config.data is None:
+        rollouts = config.total_steps / config.rollout_size / config.workers
+        # Compiling saves about as much on ten steps of acting as on one update.
+        updates = rollouts * (config.epochs * config.minibatches + config.rollout_length / 10)
+    else:  # and half as much on an update with no critic
+        updates = config.total_steps / _rows_in_an_update(config) / 2
     # A build grows with the steps that are unrolled; convolutions gain nothing from one.
     worthwhile = updates >= UPDATES_WORTH_COMPILING * (2 if policy.is_recurrent() else 1)
     if policy.learning_mode == Mode.REPLAY and worthwhile and not policy.network.has_images:
@@ -29,11 +33,16 @@ def threads(policy: TorchPolicy) -> int:
     config = policy.config
     if config.threads != "auto":
         return config.threads
-    work = len(policy.updater.flat) * config.rollout_size // config.minibatches
+    work = len(policy.updater.flat) * _rows_in_an_update(config)
     if work < MULTIPLICATIONS_WORTH_THREADS and not policy.network.has_images:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min((cores or 1) // config.workers, 8))
+
+
+def _rows_in_an_update(config: Config) -> int:
+    rows = config.rollout_size if config.data is None else config.total_steps // config.epochs
+    return min(config.minibatch_size or rows, rows)
 
 
 def sequence_length(policy: TorchPolicy) -> int:

@@ -1,33 +1,32 @@
 """One process's work on a run: set everything up, run the loop, and report how it ended."""
 
 import logging
-import shlex
-import shutil
-import sysconfig
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torchpolicy.config.composition import Job, quote
-from torchpolicy.envs.source import EnvSource
-from torchpolicy.errors import Interrupted
+from torchpolicy.config.composition import Job
+from torchpolicy.errors import Interrupted, UserError
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy, spaces_of
 from torchpolicy.runs import checkpoints, directory
 from torchpolicy.runs.files import write_atomically
 from torchpolicy.seeding import Stream, derive_seed, seed_globals
 from torchpolicy.training import plan, transfer
+from torchpolicy.training.algorithm import Algorithm
 from torchpolicy.training.asynchronous import Asynchronous
-from torchpolicy.training.evaluation import Evaluator, episode_seed
+from torchpolicy.training.cloning import Cloning, Epochs
+from torchpolicy.training.evaluation import Evaluator
 from torchpolicy.training.filming import Camera
 from torchpolicy.training.loop import Loop, Record
+from torchpolicy.training.preparation import Prepared, prepare
 from torchpolicy.training.signals import StopRequest
+from torchpolicy.training.summary import summary
 from torchpolicy.training.synchronous import Synchronous
 
 log = logging.getLogger(__name__)
@@ -37,39 +36,28 @@ _MODES = ("eager", "traced", "compiled")
 def run(job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | None) -> Record:
     """Starts the job's run, or continues it from the checkpoint `saved`."""
     record = Record(**saved["training"]["record"]) if saved else Record()
-    began = time.perf_counter()
-    wall_origin, config, stop = began - record.wall_seconds, job.config, StopRequest()
+    began, stop = time.perf_counter(), StopRequest()
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # initial weights would otherwise depend on the machine's cores
-        seed_globals(seed := derive_seed(config.seed, Stream.GLOBALS))
+        seed_globals(seed := derive_seed(job.config.seed, Stream.GLOBALS))
         torch.manual_seed(seed)
-        source = EnvSource(config.env, make_env)
-        count = min(config.eval.episodes, config.env.num_envs)
-        eval_env = source.open(count, partial(episode_seed, config.seed))
-        stack.callback(eval_env.close)
-        config = transfer.fit_to_vector_env(config, eval_env, job.overrides)
-        if saved:
-            transfer.check_spaces(spaces_of(saved), eval_env.spaces, job.path)
-            policy = TorchPolicy.from_state(saved, config)
-        else:
-            policy = TorchPolicy(eval_env.spaces, config)
-            if config.init_from is not None:
-                transfer.initialize_from(policy, Path(config.init_from))
-        policy.updater.optimizer  # noqa: B018 - refuses bad settings now
-        torch.set_num_threads(plan.threads(policy))
+        start = None if saved else transfer.read_start(job.config)
+        config = job.config if saved else transfer.adapt_to_start(job, start, make_env is not None)
+        prepared = prepare(config, make_env, stack)
+        policy = _policy(job, prepared, saved, start)
         film = None
         if config.eval.video:
-            film = stack.enter_context(closing(Camera(policy, source, config.seed))).clip
+            if prepared.source is None:
+                raise UserError("eval.video needs an env. Add env.id=ID, or remove it.")
+            film = stack.enter_context(closing(Camera(policy, prepared.source, config.seed))).clip
 
-        what = f"{config.loss.algorithm} on {eval_env.name}"
-        log.info("%s %s in %s", "Resuming" if saved else "Training", what, job.path)
-        if plan.update_mode(policy) == Mode.COMPILE:
-            log.info("Compiling. The first time on a machine takes about half a minute.")
-        elif config.compile == "auto" and policy.learning_mode == Mode.EAGER:
-            log.info("Your own code runs eagerly. If it keeps no Python state, try compile=true.")
-        kind = Asynchronous if config.loss.algorithm == "a3c" else Synchronous
-        algorithm = kind(policy, source, stop, record.env_steps, record.updates)
+        subject = (
+            config.data.source if config.data else prepared.eval_env and prepared.eval_env.name
+        )
+        verb = "Resuming" if saved else "Training"
+        log.info("%s %s on %s in %s", verb, config.loss.algorithm, subject, job.path)
+        algorithm = _algorithm(policy, prepared, stop, record)
         stack.callback(algorithm.close)
         if saved and (reason := algorithm.load_state(saved["training"]["algorithm"])):
             log.warning(
@@ -77,15 +65,15 @@ def run(job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | No
                 "with new episodes.",
                 reason,
             )
-        evaluator = Evaluator(policy, eval_env, config.seed)
+        evaluator = prepared.eval_env and Evaluator(policy, prepared.eval_env, config.seed)
 
         stack.enter_context(stop.listening())
-        for name, text in job.hydra_files(config).items():
+        for name, text in job.hydra_files(policy.config).items():
             write_atomically(job.path / ".hydra" / name, text.encode())
         (job.path / "result.json").unlink(missing_ok=True)
         about = {"update_mode": _MODES[algorithm.mode], "threads": torch.get_num_threads()}
         about |= {"startup_seconds": time.perf_counter() - began, **directory.provenance()}
-        launch = {"choices": job.choices}
+        launch, wall_origin = {"choices": job.choices}, began - record.wall_seconds
         loop = Loop(job.path, policy, algorithm, evaluator, film, record, stop, launch, wall_origin)
         status = "failed"
         try:
@@ -97,36 +85,50 @@ def run(job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | No
                 loop.save()
             raise
         finally:
-            result = {"status": status, **asdict(record), **about}
-            result["steps_per_second"] = record.steps_per_second
+            result = {"status": status, **_counts(record, algorithm), **about}
             if checkpoints.path_in(job.path, "latest").exists():
                 directory.write_json(job.path / "result.json", result)
-    log.info("%s", _summary(job, record, stop, has_id=config.env.id is not None))
+    log.info("%s", summary(job.path, policy.config, result))
     if stop.signal:
         raise Interrupted(stop.signal)
     return record
 
 
-def _summary(job: Job, record: Record, stop: StopRequest, has_id: bool) -> str:
-    where, resume = shlex.quote(str(job.path)), shlex.quote(f"resume={quote(str(job.path))}")
-    lines = [
-        f"\n{'Stopped and saved' if stop.signal else 'Finished'} after {record.env_steps:,} steps "
-        f"in {record.wall_seconds:.1f} s ({record.steps_per_second:,.0f} steps/s in training)."
-    ]
-    if record.eval_return_mean is not None:
-        lines.append(
-            f"Evaluation return: {record.eval_return_mean:.2f} +- {record.eval_return_std:.2f} "
-            f"(best {record.best_eval_return:.2f})"
-        )
-    lines += [f"Run: {job.path}", "", "Next:", f"  {_command('tensorboard')} --logdir {where}"]
-    program = _command("torchpolicy")
-    if has_id:
-        longer = "" if stop.signal else f" total_steps={2 * job.config.total_steps}"
-        lines += [f"  {program} train {resume}{longer}", f"  {program} evaluate {where}"]
-    return "\n".join([*lines, f"  {program} export {where} --output policy.onnx"])
+def _policy(
+    job: Job, prepared: Prepared, saved: dict[str, Any] | None, start: dict[str, Any] | None
+) -> TorchPolicy:
+    config = transfer.fit_to_vector_env(prepared.config, prepared.eval_env, job.overrides)
+    if saved:
+        transfer.check_spaces(spaces_of(saved), prepared.spaces, job.path)
+        policy = TorchPolicy.from_state(saved, config)
+    else:
+        policy = TorchPolicy(prepared.spaces, config)
+        if start is not None:
+            transfer.initialize_from(policy, start, Path(str(config.init_from)))
+    policy.updater.optimizer  # noqa: B018 - refuses bad settings now
+    return policy
 
 
-def _command(name: str) -> str:
-    """With its folder, if this Python's copy is not the one on the PATH, as under `make train`."""
-    own = Path(sysconfig.get_path("scripts"), name)
-    return name if shutil.which(name) == str(own) or not own.exists() else shlex.quote(str(own))
+def _algorithm(
+    policy: TorchPolicy, prepared: Prepared, stop: StopRequest, record: Record
+) -> Algorithm:
+    if prepared.dataset is not None:
+        epochs = Epochs(prepared.dataset, policy.config, policy.is_recurrent())
+        policy.config = policy.updater.config = epochs.sized(policy.config)
+    torch.set_num_threads(plan.threads(policy))
+    if plan.update_mode(policy) == Mode.COMPILE:
+        log.info("Compiling. The first time on a machine takes about half a minute.")
+    elif policy.config.compile == "auto" and policy.learning_mode == Mode.EAGER:
+        log.info("Your own code runs eagerly. If it keeps no Python state, try compile=true.")
+    if prepared.dataset is not None:
+        return Cloning(policy, prepared.dataset, epochs, record.steps, record.updates)
+    assert prepared.source is not None
+    kind = Asynchronous if policy.config.loss.algorithm == "a3c" else Synchronous
+    return kind(policy, prepared.source, stop, record.steps, record.updates)
+
+
+def _counts(record: Record, algorithm: Algorithm) -> dict[str, Any]:
+    counts = asdict(record)
+    counted = "env_steps" if algorithm.unit == "steps" else algorithm.unit
+    counts = {"env_steps": 0, counted: counts.pop("steps"), **counts}
+    return counts | {f"{algorithm.unit}_per_second": record.rate} | algorithm.results()

@@ -1,7 +1,11 @@
 """Checks that a saved policy, a config and an env belong together."""
 
 from pathlib import Path
+from typing import Any
 
+from gymnasium.spaces import Box
+
+from torchpolicy.config.composition import Job, key_of
 from torchpolicy.config.schema import Config
 from torchpolicy.config.validation import parse
 from torchpolicy.envs.base import BatchedEnv
@@ -9,16 +13,39 @@ from torchpolicy.envs.vector import VectorEnvs
 from torchpolicy.errors import UserError
 from torchpolicy.policy import TorchPolicy, spaces_of
 from torchpolicy.runs import checkpoints
-from torchpolicy.spaces.leaves import Leaves, Spaces
+from torchpolicy.spaces.leaves import Leaf, Leaves, Spaces
+from torchpolicy.training.fine_tuning import widen
 
 _MAY_DIFFER = {"sequence_length", "init_log_std"}  # these give no other meaning to the weights
 
 
-def initialize_from(policy: TorchPolicy, path: Path) -> None:
+def read_start(config: Config) -> dict[str, Any] | None:
+    return None if config.init_from is None else checkpoints.load(Path(config.init_from))
+
+
+def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool) -> Config:
+    """Reinforcement learning from a clone fine-tunes it, by default on the clone's own env."""
+    values, typed = job.config.to_dict(), {key_of(override) for override in job.overrides}
+    clone = parse(start["config"]) if start and start["config"].get("data") else None
+    if clone is None or job.config.data is not None:
+        for key in sorted(key for key in typed if key.startswith("fine_tune.")):
+            raise UserError(f"{key} has no effect unless init_from is a loss=bc run. Remove it.")
+        return parse(values | {"fine_tune": None})
+    if not (env_from_python or typed & {"env", "env.id", "experiment"}):
+        if clone.env.id is None:
+            raise UserError("the cloned policy names no env.\nAdd env.id=ID.")
+        values["env"] |= {"id": clone.env.id, "kwargs": clone.env.kwargs | job.config.env.kwargs}
+        values["env"]["wrappers"] = values["env"]["wrappers"] or clone.to_dict()["env"]["wrappers"]
+    if values["fine_tune"] and values["fine_tune"]["critic_steps"] is None:
+        values["fine_tune"]["critic_steps"] = min(job.config.total_steps // 10, 20_000)
+    return parse(values)
+
+
+def initialize_from(policy: TorchPolicy, saved: dict[str, Any], path: Path) -> None:
     """Takes the weights and normalisers of another run."""
-    saved = checkpoints.read(checkpoints.find(path))
     # The weights do not depend on masks, so a new run may begin or cease to use them.
-    check_spaces(spaces_of(saved)._replace(masked=policy.spaces.masked), policy.spaces, path)
+    spaces = spaces_of(saved)._replace(masked=policy.spaces.masked)
+    check_spaces(spaces, policy.spaces, path, saved["config"])
     theirs, ours = (
         config.model.model_dump(by_alias=True) for config in (parse(saved["config"]), policy.config)
     )
@@ -33,7 +60,10 @@ def initialize_from(policy: TorchPolicy, path: Path) -> None:
     ]
     if not differences:
         try:
-            return policy.set_weights(saved["weights"])
+            policy.set_weights(saved["weights"])
+            if policy.config.fine_tune is not None:
+                widen(policy, policy.config.fine_tune.min_std)
+            return
         except UserError as error:
             differences = [str(error).rstrip(".")]
     raise UserError(
@@ -42,7 +72,14 @@ def initialize_from(policy: TorchPolicy, path: Path) -> None:
     )
 
 
-def check_spaces(saved: Spaces, current: Spaces, path: Path) -> None:
+def check_spaces(
+    saved: Spaces, current: Spaces, path: Path, config: dict[str, Any] | None = None
+) -> None:
+    """With the saved `config`, allows for a clone that had to guess its observations' bounds."""
+    if config and config.get("data") and config["env"]["id"] is None:
+        theirs, ours = Leaves("obs", saved.observation), Leaves("obs", current.observation)
+        if list(theirs) == list(ours) and all(_same_input(theirs[k], ours[k]) for k in ours):
+            saved = saved._replace(observation=current.observation)
     for kind in ("observation", "action"):
         theirs, ours = getattr(saved, kind), getattr(current, kind)
         # Dict spaces compare equal in any order, but the order decides the network's inputs.
@@ -58,7 +95,12 @@ def check_spaces(saved: Spaces, current: Spaces, path: Path) -> None:
         )
 
 
-def fit_to_vector_env(config: Config, env: BatchedEnv, overrides: list[str]) -> Config:
+def _same_input(first: Leaf, second: Leaf) -> bool:
+    vectors = all(isinstance(x.space, Box) and len(x.shape) <= 1 for x in (first, second))
+    return bool(first.space == second.space) or (vectors and first.shape == second.shape)
+
+
+def fit_to_vector_env(config: Config, env: BatchedEnv | None, overrides: list[str]) -> Config:
     """A user's vector env has its own number of envs."""
     if not isinstance(env, VectorEnvs) or env.num_envs == config.env.num_envs:
         return config

@@ -1,6 +1,6 @@
 """Times one peer on one workload, in the peers' own environment. Prints JSON last.
 
-Usage: python peers.py sb3|sbx WORKLOAD THREADS STEPS, or python peers.py predict
+Usage: python peer_sb3.py sb3|sbx WORKLOAD THREADS STEPS, or python peer_sb3.py predict
 """
 
 import json

@@ -1,0 +1,136 @@
+"""Fits a dataset to spaces, or finds spaces for it. A fault is named by its array and row."""
+
+import numpy as np
+from gymnasium import spaces
+
+from torchpolicy.data.dataset import Dataset
+from torchpolicy.errors import UserError
+from torchpolicy.spaces.checks import first_non_finite
+from torchpolicy.spaces.leaves import Arrays, Leaf, Leaves, Spaces, categories
+
+CHUNK_BYTES = 2**20  # checks go through an array in pieces, so that they take no memory
+
+
+def check_shapes(dataset: Dataset, env: Spaces, owner: str) -> None:
+    """`owner` is whose spaces they are, for the message."""
+    for name, arrays, space in _groups(dataset, env):
+        leaves = Leaves("", space)
+        hint = "Check env.id, or leave it out to use the environment that the dataset names."
+        for key, leaf in leaves.items():
+            if key not in arrays:
+                has = ", ".join(name + each for each in arrays)
+                raise UserError(f"{owner} needs {name}{key}, but the dataset has {has}.\n{hint}")
+            shape = arrays[key].shape[1:]
+            if [n for n in shape if n != 1] != [n for n in leaf.shape if n != 1]:
+                raise UserError(
+                    f"the dataset's {name}{key} have shape {shape}, but {owner} has "
+                    f"{leaf.shape}.\n{hint}"
+                )
+
+
+def conform(dataset: Dataset, env: Spaces) -> None:
+    """Leaves the dataset with exactly the spaces' arrays, in their shapes and all legal."""
+    for name, arrays, space in _groups(dataset, env):
+        leaves = Leaves("", space)
+        for key in arrays.keys() - leaves.keys():
+            del arrays[key]
+        for key, leaf in leaves.items():
+            array = arrays[key].reshape(len(dataset), *leaf.shape)
+            step = max(1, CHUNK_BYTES // max(array[0].nbytes, 1))
+            for first in range(0, len(array), step):
+                chunk = array[first : first + step]
+                if (wrong := _illegal(chunk, leaf, arrays is dataset.actions)).any():
+                    where = tuple(np.argwhere(wrong)[0])
+                    value = "NaN" if np.isnan(chunk[where]) else chunk[where]
+                    raise UserError(
+                        f"{name}{key} holds {value} in {dataset.place(first + where[0])}, which "
+                        f"is not in {leaf.space}.\nCorrect or drop that row, and check env.id."
+                    )
+            # Floats are never widened: the network does that, one minibatch at a time.
+            narrower = array.dtype.kind == leaf.dtype.kind == "f" and array.itemsize <= 4
+            dtype = np.float32 if narrower else leaf.dtype
+            arrays[key] = np.ascontiguousarray(array, dtype)
+
+
+def _illegal(chunk: np.ndarray, leaf: Leaf, is_action: bool) -> np.ndarray:
+    wrong: np.ndarray = ~np.isfinite(chunk)
+    if leaf.dtype.kind != "f" and chunk.dtype.kind == "f":
+        wrong |= chunk != chunk.round()
+    if not isinstance(leaf.space, spaces.Box):
+        counts, low = (array.reshape(leaf.shape) for array in categories(leaf.space))
+        return wrong | (chunk < low) | (chunk >= low + counts)
+    if is_action:
+        low, high = leaf.space.low.astype(float), leaf.space.high.astype(float)
+        # A bound that went through a narrower float may have moved a little.
+        slack = 1e-3 * np.nan_to_num(np.maximum(abs(low), abs(high)), posinf=1).clip(max=1)
+        return wrong | (chunk < low - slack) | (chunk > high + slack)
+    # Envs often step outside their observation bounds, so only the type's own range is checked.
+    limits = (
+        np.finfo(leaf.dtype)
+        if leaf.dtype.kind == "f"
+        else np.iinfo(np.result_type(leaf.dtype, np.uint8))
+    )
+    return wrong | (chunk < np.float64(limits.min)) | (chunk > np.float64(limits.max))
+
+
+def infer_spaces(dataset: Dataset, actions: str) -> Spaces:
+    """For a file that names no spaces, with no env at hand."""
+    for name, arrays in zip(dataset.names, (dataset.observations, dataset.actions), strict=True):
+        for key, array in arrays.items():
+            if array.dtype.kind == "f" and (fault := first_non_finite(name + key, array)):
+                raise UserError(
+                    f"{fault.name} holds {fault.what} in {dataset.place(fault.row)}.\n"
+                    "Correct or drop that row."
+                )
+    return Spaces(
+        _nest({key: _observation_space(x) for key, x in dataset.observations.items()}),
+        _nest({key: _action_space(x, actions) for key, x in dataset.actions.items()}),
+    )
+
+
+def _observation_space(array: np.ndarray) -> spaces.Space:
+    if array.ndim == 1 and array.dtype.kind in "iu":
+        return _choices(array)
+    if array.dtype == np.uint8:
+        return spaces.Box(0, 255, array.shape[1:], np.uint8)
+    return spaces.Box(-np.inf, np.inf, array.shape[1:] or (1,))
+
+
+def _action_space(array: np.ndarray, kind: str) -> spaces.Space:
+    is_single = array.size == len(array)
+    if kind == "auto":
+        whole = array.dtype.kind != "f" or (is_single and bool((array == array.round()).all()))
+        kind = "discrete" if whole else "continuous"
+    if kind == "discrete":
+        return _choices(array.reshape(-1) if is_single else array)
+    rows = array.reshape(-1, 1) if array.ndim == 1 else array
+    low, high = rows.min(axis=0).astype(np.float32), rows.max(axis=0).astype(np.float32)
+    if low.min() >= -1 and high.max() <= 1:  # the usual bounds, which an env will then match
+        return spaces.Box(-1, 1, low.shape)
+    return spaces.Box(low, high)
+
+
+def _choices(array: np.ndarray) -> spaces.Space:
+    start = np.minimum(array.min(axis=0).astype(np.int64), 0)
+    count = array.max(axis=0).astype(np.int64) - start + 1
+    if array.ndim == 1:
+        return spaces.Discrete(int(count), start=int(start))
+    return spaces.MultiDiscrete(count, start=start)
+
+
+def _nest(leaves: dict[str, spaces.Space]) -> spaces.Space:
+    if "" in leaves:
+        return leaves[""]
+    children: dict[str, dict[str, spaces.Space]] = {}
+    for path, leaf in leaves.items():
+        key, dot, rest = path[1:].partition(".")
+        children.setdefault(key, {})[dot + rest] = leaf
+    return spaces.Dict({key: _nest(child) for key, child in children.items()})
+
+
+def _groups(dataset: Dataset, env: Spaces) -> list[tuple[str, Arrays, spaces.Space]]:
+    observations, actions = dataset.names
+    return [
+        (observations, dataset.observations, env.observation),
+        (actions, dataset.actions, env.action),
+    ]

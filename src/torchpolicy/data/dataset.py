@@ -1,0 +1,44 @@
+"""Demonstrations as they were saved, whatever the file format."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchpolicy.errors import UserError
+from torchpolicy.spaces.leaves import Arrays, Spaces
+
+MAX_BYTES = 64 * 2**30  # a dataset is held in memory
+
+
+@dataclass
+class Dataset:
+    """One row for each step, with the episodes end to end. Observations are those acted on.
+
+    Arrays of nested spaces are keyed by their path, as in `.arm.0`; a lone array's key is empty.
+    """
+
+    observations: Arrays
+    actions: Arrays
+    episode_start: np.ndarray
+    rewards: np.ndarray | None = None
+    masks: np.ndarray | None = None
+    marks_episodes: bool = True
+    spaces: Spaces | None = None  # if the dataset names them
+    env: dict[str, Any] | None = None  # likewise, as values of the `env` config
+    names: tuple[str, str] = ("observations", "actions")  # what the file calls them
+
+    def __len__(self) -> int:
+        return len(self.episode_start)
+
+    def place(self, row: int) -> str:
+        starts = np.flatnonzero(self.episode_start[: row + 1])
+        return f"row {row} (episode {len(starts) - 1}, step {row - starts[-1]})"
+
+
+def check_size(name: object, size: int) -> None:
+    if size > MAX_BYTES:
+        raise UserError(
+            f"{name} would take {size / 2**30:.0f} GiB of memory; the limit is "
+            f"{MAX_BYTES // 2**30}.\nUse a part of it."
+        )

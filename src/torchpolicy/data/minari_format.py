@@ -1,0 +1,180 @@
+"""Reads and writes Minari datasets, through the `minari` library."""
+
+import dataclasses
+import json
+import shutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from torchpolicy.data.dataset import Dataset, check_size
+from torchpolicy.errors import UserError, missing_extra, suggest
+from torchpolicy.spaces.leaves import Leaves, Spaces
+from torchpolicy.spaces.masks import MASK
+
+_OWN_ENV = "torchpolicy_env"  # a metadata key: an EnvSpec cannot describe every wrapper
+
+
+def read_minari(source: str) -> Dataset:
+    try:
+        stored = _open(source)
+        return _read(stored, source)
+    except UserError:
+        raise
+    except ImportError as error:
+        raise UserError(f"cannot read {source}: {error}") from error
+    except (OSError, KeyError, ValueError, AssertionError) as error:
+        raise UserError(
+            f"{source} is not a whole Minari dataset: {error}\nDownload or record it again."
+        ) from error
+
+
+def _open(source: str) -> Any:
+    minari, path = _minari(), Path(source).expanduser()
+    for folder in (path / "data", path, minari.storage.get_dataset_path(source) / "data"):
+        if (folder / "metadata.json").is_file():
+            metadata = json.loads((folder / "metadata.json").read_text())
+            if not {"observation_space", "action_space"} <= set(metadata):
+                # Minari would find them out by calling whatever the dataset names as its env.
+                raise UserError(f"{source} does not list its spaces.\nSave it with a newer Minari.")
+            return minari.MinariDataset(folder)
+    local = list(minari.list_local_datasets())
+    raise UserError(
+        f"data.source={source} is no file, dataset folder or local Minari id.\n"
+        f"{suggest(source, local) + ' ' if local else ''}"
+        f"For a public dataset, first run `minari download {source}`."
+    )
+
+
+def _read(stored: Any, source: str) -> Dataset:
+    total = stored.total_steps
+    if not total:
+        raise UserError(f"{source} is empty: there is nothing to learn from.")
+    spaces = Spaces(stored.observation_space, stored.action_space)
+    Leaves("obs", spaces.observation)  # refuses an unsupported space, with the advice for it
+    groups = Leaves("", spaces.observation), Leaves("", spaces.action)
+    row_bytes = sum(x.nbytes for group in groups for x in group.zeros(1).values())
+    check_size(source, total * row_bytes)
+    dataset = Dataset({}, {}, np.zeros(total, bool), np.zeros(total, np.float32), spaces=spaces)
+    masks, row = [], 0
+    for episode in stored.iterate_episodes():
+        steps = len(episode.rewards)
+        for name, leaves in zip(dataset.names, groups, strict=True):
+            arrays = getattr(dataset, name)
+            for key, leaf in leaves.items():
+                values = np.asarray(leaf.pick(getattr(episode, name)))
+                if key not in arrays:
+                    arrays[key] = np.empty((total, *values.shape[1:]), values.dtype)
+                lengths = (steps, steps + 1) if name == "observations" else (steps,)
+                if len(values) not in lengths or values.shape[1:] != arrays[key].shape[1:]:
+                    raise UserError(
+                        f"{name}{key} of episode {episode.id} has shape {values.shape}, but the "
+                        f"episode has {steps} steps of shape {arrays[key].shape[1:]}."
+                    )
+                if not np.can_cast(values.dtype, arrays[key].dtype):
+                    arrays[key] = arrays[key].astype(np.result_type(arrays[key], values))
+                arrays[key][row : row + steps] = values[:steps]
+        mask = (episode.infos or {}).get(MASK)
+        # With only T entries, an episode's infos follow its actions and lack the first mask.
+        if isinstance(mask, np.ndarray) and len(mask) == steps + 1:
+            masks.append(mask[:steps].astype(bool))
+        assert dataset.rewards is not None
+        dataset.rewards[row : row + steps] = np.ravel(episode.rewards)
+        dataset.episode_start[row : row + min(steps, 1)] = True
+        row += steps
+    if row != total:
+        raise ValueError(f"it has {row} of its {total} steps")
+    dataset.masks = np.concatenate(masks) if sum(map(len, masks)) == total else None
+    metadata = stored.storage.metadata
+    if _OWN_ENV in metadata:
+        dataset.env = json.loads(metadata[_OWN_ENV])
+    elif spec := metadata.get("eval_env_spec") or metadata.get("env_spec"):
+        dataset.env = _env_config(json.loads(spec))
+    return dataset
+
+
+def _env_config(spec: dict[str, Any]) -> dict[str, Any]:
+    """By its id, never by its entry point, which could name any function."""
+    module = str(spec.get("entry_point")).partition(":")[0]
+    kwargs = {k: v for k, v in (spec.get("kwargs") or {}).items() if k != "render_mode"}
+    if spec.get("max_episode_steps"):
+        kwargs["max_episode_steps"] = spec["max_episode_steps"]
+    wrappers = [
+        {"_target_": wrapper["entry_point"], **(wrapper["kwargs"] or {})}
+        for wrapper in spec.get("additional_wrappers") or []
+    ]
+    env_id = spec["id"] if spec["id"] in gymnasium.registry else f"{module}:{spec['id']}"
+    return {"id": env_id, "kwargs": kwargs, "wrappers": wrappers}
+
+
+def write_minari(
+    dataset_id: str,
+    episodes: Iterator[dict[str, Any]],
+    env: gymnasium.Env,
+    env_config: dict[str, Any],
+    algorithm: str,
+) -> Path:
+    """Takes each episode as the fields of Minari's `EpisodeBuffer`, one in memory at a time."""
+    minari = _minari()
+    try:
+        minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
+    except (ValueError, TypeError):
+        raise UserError(
+            f"{dataset_id} is not a Minari id.\nWrite it like hopper/expert-v0."
+        ) from None
+    path: Path = minari.storage.get_dataset_path(dataset_id)
+    if path.exists():
+        raise UserError(
+            f"the dataset {dataset_id} exists already, in {path}.\n"
+            f"Raise its version, or run `minari delete {dataset_id}`."
+        )
+    described: gymnasium.Env = gymnasium.Env()
+    described.observation_space, described.action_space = env.observation_space, env.action_space
+    described.spec = _portable_spec(env)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".* is (set to )?None")  # optional metadata
+            stored = minari.create_dataset_from_buffers(
+                dataset_id,
+                (minari.data_collector.EpisodeBuffer(**fields) for fields in episodes),
+                env=described,
+                algorithm_name=algorithm,
+                jpeg_encoding=False,  # which is lossy
+            )
+        stored.storage.update_metadata({_OWN_ENV: json.dumps(env_config)})
+    except BaseException as error:
+        shutil.rmtree(path, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise UserError(f"could not write {path}: {error}.\nCheck its free space.") from error
+        raise
+    return path
+
+
+def _portable_spec(env: gymnasium.Env) -> EnvSpec | None:
+    """What lets Minari's `recover_environment` work, if the env can be described in JSON."""
+    if env.spec is None or env.spec.id not in gymnasium.registry:
+        return None
+    entry_point = gymnasium.registry[env.spec.id].entry_point
+    if isinstance(entry_point, type):
+        entry_point = f"{entry_point.__module__}:{entry_point.__qualname__}"
+    spec = dataclasses.replace(env.spec, entry_point=entry_point, order_enforce=True)
+    try:
+        spec.to_json()
+    except (TypeError, ValueError):
+        return None
+    return spec
+
+
+def _minari() -> ModuleType:
+    try:
+        import h5py  # noqa: F401 - Minari would ask for it later
+        import minari
+    except ImportError:
+        raise missing_extra("a Minari dataset", "minari") from None
+    return minari

@@ -1,0 +1,84 @@
+"""Finds what a run learns from and is evaluated on, and so its spaces."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium
+
+from torchpolicy.config.schema import Config
+from torchpolicy.config.targets import locate
+from torchpolicy.config.validation import parse
+from torchpolicy.data import conforming, sources
+from torchpolicy.data.dataset import Dataset
+from torchpolicy.envs.base import BatchedEnv, may_give_masks
+from torchpolicy.envs.source import EnvSource
+from torchpolicy.errors import UserError
+from torchpolicy.spaces.leaves import Spaces
+from torchpolicy.training.evaluation import episode_seed
+
+log = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    config: Config  # with whatever the env or the dataset has settled
+    spaces: Spaces
+    source: EnvSource | None = None  # cloning needs no env
+    eval_env: BatchedEnv | None = None
+    dataset: Dataset | None = None
+
+
+def prepare(config: Config, make_env: Callable[[], Any] | None, stack: ExitStack) -> Prepared:
+    if config.data is None:
+        return _with_env(config, make_env, stack)
+    values = config.to_dict()
+    values["data"]["source"] = source = sources.absolute(str(config.data.source))
+    actions, config = config.data.actions, parse(values)
+    prepared = _with_env(config, make_env, stack) if make_env or config.env.id else None
+    dataset = sources.read(source, prepared.spaces.observation if prepared else None)
+    if actions != "auto" and (prepared or dataset.spaces):
+        raise UserError("data.actions has no effect, since the action space is known. Remove it.")
+    if prepared is not None and prepared.eval_env is not None:
+        conforming.check_shapes(dataset, prepared.spaces, prepared.eval_env.name)
+    else:
+        prepared = _with_datasets_env(config, dataset, stack)
+    if prepared is None:
+        spaces = dataset.spaces or conforming.infer_spaces(dataset, actions)
+        conforming.check_shapes(dataset, spaces, "its own space")
+        masks = may_give_masks(spaces.observation, spaces.action, config.env.action_masks)
+        prepared = Prepared(config, spaces._replace(masked=masks and dataset.masks is not None))
+        log.info("With no env, there is no evaluation. The spaces are %s and %s.", *spaces[:2])
+    conforming.conform(dataset, prepared.spaces)
+    return prepared._replace(dataset=dataset)
+
+
+def _with_env(config: Config, make_env: Callable[[], Any] | None, stack: ExitStack) -> Prepared:
+    source = EnvSource(config.env, make_env)
+    count = min(config.eval.episodes, config.env.num_envs)
+    env = source.open(count, partial(episode_seed, config.seed))
+    stack.callback(env.close)
+    return Prepared(config, env.spaces, source, env)
+
+
+def _with_datasets_env(config: Config, dataset: Dataset, stack: ExitStack) -> Prepared | None:
+    if dataset.env is None:
+        return None
+    values = config.to_dict()
+    values["env"] |= {
+        "id": dataset.env["id"],
+        "kwargs": dataset.env["kwargs"] | config.env.kwargs,
+        "wrappers": values["env"].get("wrappers") or dataset.env["wrappers"],
+    }
+    try:
+        named = parse(values)
+        for wrapper in [] if config.env.wrappers else named.env.wrappers:
+            locate("env.wrappers", wrapper, gymnasium.Wrapper)  # a dataset may call nothing else
+        prepared = _with_env(named, None, stack)
+        conforming.check_shapes(dataset, prepared.spaces, dataset.env["id"])
+    except Exception as error:  # whatever keeps a simulator from running, cloning can do without
+        reason = str(error).partition("\n")[0]
+        log.warning("The dataset's env, %s, cannot be used: %s", dataset.env["id"], reason)
+        return None
+    return prepared

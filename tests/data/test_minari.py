@@ -1,0 +1,106 @@
+import json
+import warnings
+
+import gymnasium as gym
+import minari
+import numpy as np
+import pytest
+from helpers import result_of, scalars
+from minari.data_collector import EpisodeBuffer
+
+import torchpolicy
+from torchpolicy import UserError, cli
+
+
+def record(run, dataset, *options):
+    cli.main(["record", str(run), "--dataset", dataset, "--episodes", "3", *options])
+    return minari.load_dataset(dataset)
+
+
+def foreign(env, dataset_id="theirs-v0", **options):
+    """A dataset that Minari alone has made."""
+    buffers = []
+    for seed in range(3):
+        observations = [env.reset(seed=seed)[0]]
+        actions = [env.action_space.sample() for _ in range(5)]
+        observations += [env.step(action)[0] for action in actions]
+        ends = {"terminations": [False] * 5, "truncations": [False] * 4 + [True]}
+        steps = {"observations": observations, "actions": actions, "rewards": [0.0] * 5}
+        buffers.append(EpisodeBuffer(**steps, **ends))
+    with warnings.catch_warnings(action="ignore"):
+        return minari.create_dataset_from_buffers(dataset_id, buffers, env, **options)
+
+
+@pytest.mark.parametrize("env", ["env.id=Pendulum-v1", "env.id=toys:Camera-v0"])
+def test_minari_reads_back_exactly_what_the_env_gave(train, env):
+    run = train("loss=a2c", env, "compile=false")
+    dataset, policy = record(run, "mine/demo-v0"), torchpolicy.load(run)
+    replayed = dataset.recover_environment()
+    seeds = [each["seed"] for each in dataset.storage.get_episode_metadata(range(3))]
+    for episode, seed in zip(dataset.iterate_episodes(), seeds, strict=True):
+        steps = [replayed.reset(seed=seed), *map(replayed.step, episode.actions)]
+        observations = np.stack([step[0] for step in steps])
+        assert episode.observations.dtype == observations.dtype
+        assert episode.observations.tobytes() == observations.tobytes()
+        columns = episode.rewards, episode.terminations, episode.truncations
+        assert list(zip(*columns, strict=True)) == [step[1:4] for step in steps[1:]]
+        expected = policy.compute_actions(observations[:-1])[0]
+        np.testing.assert_allclose(episode.actions, expected, atol=1e-5)
+
+
+def test_a_dataset_is_never_overwritten(train):
+    run = train("loss=a2c", "compile=false")
+    steps = record(run, "demo-v0").total_steps
+    with pytest.raises(SystemExit, match="exists already"):
+        record(run, "demo-v0", "--explore")
+    with pytest.raises(SystemExit, match="not a Minari id"):
+        record(run, "demo")
+    assert minari.load_dataset("demo-v0").total_steps == steps
+
+
+@pytest.mark.parametrize("source", ["obs", "info", "method"])
+def test_masks_and_nested_spaces_go_from_a_run_to_its_clone(train, source):
+    env = "env.id=toys:Masked-v0", f"+env.kwargs.source={source}"
+    record(train("loss=a2c", *env, "compile=false"), "masked-v0", "--explore")
+    clone = train("loss=bc", "data.source=masked-v0", "model=gru", "model.prev_action=true")
+    assert result_of(clone)["eval_env_steps"] > 0  # the env fails on a masked action
+    assert scalars(clone)["loss/entropy"][0][1] < np.log(4)
+
+
+@pytest.mark.parametrize("where", ["theirs-v0", "{}/theirs-v0", "{}/theirs-v0/data"])
+def test_the_env_and_its_wrappers_come_from_the_dataset(train, tmp_path, where):
+    foreign(gym.wrappers.FrameStackObservation(gym.make("Pendulum-v1", g=3.0), 2))
+    source = where.format(tmp_path / "datasets")
+    policy = torchpolicy.load(train("loss=bc", f"data.source={source}", "compile=false"))
+    assert (policy.config.env.id, policy.config.env.kwargs["g"]) == ("Pendulum-v1", 3.0)
+    assert policy.observation_space.shape == (2, 3)
+
+
+@pytest.mark.parametrize("fault", ["simulator", "wrapper"])
+def test_cloning_goes_on_without_the_datasets_env(train, tmp_path, fault):
+    file = foreign(gym.make("Pendulum-v1")).storage.data_path / "metadata.json"
+    metadata = json.loads(file.read_text())
+    spec = json.loads(metadata["env_spec"])
+    if fault == "simulator":
+        spec |= {"id": "Gone-v0", "entry_point": "not_installed:Env"}
+    else:
+        spec["additional_wrappers"] = [{"name": "x", "entry_point": "os:system", "kwargs": {}}]
+    file.write_text(
+        json.dumps(metadata | dict.fromkeys(["env_spec", "eval_env_spec"], json.dumps(spec)))
+    )
+    run = train("loss=bc", "data.source=theirs-v0", "compile=false")
+    assert "cannot be used" in (run / "train.log").read_text()
+    assert result_of(run)["eval_return_mean"] is None
+    assert "validation/action_error" in scalars(run)
+    assert torchpolicy.load(run).export_model(tmp_path / "clone.pt2").is_file()
+
+
+def test_unusable_sources_are_named(train):
+    stored = foreign(gym.make("Pendulum-v1"))
+    with pytest.raises(UserError, match="Did you mean theirs-v0"):
+        train("loss=bc", "data.source=their-v0")
+    with pytest.raises(UserError, match=r"shape \(3,\), but CartPole-v1 has \(4,\)"):
+        train("loss=bc", "data.source=theirs-v0", "env.id=CartPole-v1")
+    (stored.storage.data_path / "main_data.hdf5").write_bytes(b"cut")
+    with pytest.raises(UserError, match="not a whole Minari dataset"):
+        train("loss=bc", "data.source=theirs-v0")

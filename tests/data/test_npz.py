@@ -1,0 +1,125 @@
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import configure, same
+from hypothesis import given
+from hypothesis import strategies as st
+
+from torchpolicy import UserError
+from torchpolicy.data.npz_format import read_npz
+from torchpolicy.training.preparation import prepare
+
+OBS = np.random.default_rng(0).normal(size=(12, 4)).astype(np.float32)
+ACTIONS, ENDS = np.arange(12) % 2, np.arange(12) % 4 == 3
+CLEAN = {"observations": OBS, "actions": ACTIONS, "terminals": ENDS}
+WITH_FINALS = np.concatenate([OBS.reshape(3, 4, 4), np.full((3, 1, 4), 99, np.float32)], axis=1)
+OBJECTS = np.array([{"a": 1}] * 12)
+VARIANTS = {
+    "float64": CLEAN | {"observations": OBS.astype(np.float64)},
+    "big-endian": CLEAN | {"observations": OBS.astype(">f4")},
+    "fortran": CLEAN | {"observations": np.asfortranarray(OBS)},
+    "float actions": CLEAN | {"actions": ACTIONS.astype(np.float32)},
+    "bool actions": CLEAN | {"actions": ACTIONS.astype(bool)},
+    "columns": CLEAN | {"actions": ACTIONS[:, None] * 1.0, "terminals": ENDS[:, None] * 1.0},
+    "other names": {"obs": OBS, "acts": ACTIONS, "dones": ENDS},
+    "timeouts": CLEAN | {"terminals": ENDS & (np.arange(12) < 5), "timeouts": ENDS},
+    "episode starts": {"obs": OBS, "actions": ACTIONS, "episode_starts": np.roll(ENDS, 1)},
+    "unfinished": CLEAN | {"terminals": ENDS & (np.arange(12) < 11)},
+    "extra arrays": CLEAN | {"next_observations": OBS[:5], "infos": OBJECTS, "infos/qpos": OBS},
+    "T+1 in each episode": CLEAN | {"observations": WITH_FINALS.reshape(15, 4)},
+    "T+1 in all": CLEAN | {"observations": np.concatenate([OBS, OBS[:1]])},
+    "an axis of one": CLEAN | {"observations": OBS[:, None]},
+    "episode axis": {"obs": WITH_FINALS, "acts": ACTIONS.reshape(3, 4), "rews": np.ones((3, 4))},
+}
+
+
+def prepared(*overrides):
+    with ExitStack() as stack:
+        return prepare(configure("loss=bc", "eval.episodes=1", *overrides), None, stack)
+
+
+@pytest.mark.parametrize("env", [[], ["env.id=CartPole-v1"]], ids=["no env", "env"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_files_as_people_save_them_load_as_the_clean_one(save, variant, env):
+    result = prepared(save(**VARIANTS[variant]), *env)
+    dataset = result.dataset
+    assert result.spaces.action == spaces.Discrete(2)
+    assert np.array_equal(dataset.observations[""].reshape(12, 4), OBS)
+    assert same(dataset.actions, {"": ACTIONS})
+    assert (dataset.observations[""].dtype, dataset.actions[""].dtype) == (np.float32, np.int64)
+    assert np.flatnonzero(dataset.episode_start).tolist() == [0, 4, 8]
+
+
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=6), st.booleans(), st.booleans())
+def test_pairs_never_shift_or_cross_episodes(tmp_path_factory, lengths, finals, last_marked):
+    steps = [100 * episode + np.arange(length) for episode, length in enumerate(lengths)]
+    obs = [np.append(each, -1) if finals else each for each in steps]
+    ends = np.concatenate([each == each[-1] for each in steps])
+    ends[-1] = last_marked
+    path = tmp_path_factory.mktemp("pairs") / "data.npz"
+    np.savez_compressed(path, obs=np.concatenate(obs), acts=np.concatenate(steps), dones=ends)
+    dataset = read_npz(path, None)
+    assert dataset.observations[""].tolist() == dataset.actions[""].tolist()
+    assert dataset.episode_start.tolist() == (np.concatenate(steps) % 100 == 0).tolist()
+
+
+def changed(array, row, value):
+    array = array.astype(float)
+    array[row] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"observations": OBS[:, :3]}, r"observations have shape \(3,\), but CartPole-v1 has \(4,"),
+        ({"observations": OBS[:10]}, "observations has 10 rows for 12 actions in 3 episodes"),
+        ({"observations": changed(OBS, 5, np.nan)}, r"observations holds NaN in row 5 \(episode 1"),
+        ({"observations": changed(OBS, 2, 1e300)}, "observations holds 1e.300 in row 2"),
+        ({"observations": OBJECTS}, "observations is an array of pickled objects"),
+        ({"observations": OBS.astype(str)}, "observations must hold rows of numbers"),
+        ({"actions": changed(ACTIONS, 7, 2)}, r"actions holds 2\.0 in row 7"),
+        ({"actions": changed(ACTIONS, 3, 0.5)}, r"actions holds 0\.5 in row 3"),
+        ({"actions": np.eye(2)[ACTIONS]}, r"actions have shape \(2,\)"),
+        ({"actions": None}, "no array named actions"),
+        ({"terminals": ENDS[:5]}, r"terminals has shape \(5,\)"),
+        ({"terminals": changed(ENDS, 4, np.nan)}, "terminals holds nan in row 4"),
+        ({"observations": OBS[:0], "actions": ACTIONS[:0], "terminals": ENDS[:0]}, "is empty"),
+    ],
+)
+def test_faults_are_named_by_array_and_row(save, change, message):
+    arrays = {name: array for name, array in (CLEAN | change).items() if array is not None}
+    with pytest.raises(UserError, match=message):
+        prepared(save(**arrays), "env.id=CartPole-v1")
+
+
+def test_a_continuous_action_outside_its_bounds_is_refused(save):
+    with pytest.raises(UserError, match=r"acts holds 2\.5 in row 1"):
+        prepared(save(obs=OBS[:3, :3], acts=[2.0, 2.5, 0.0]), "env.id=Pendulum-v1")
+
+
+@pytest.mark.parametrize("size", [0, 40, 500])
+def test_a_broken_file_is_refused(save, size):
+    override = save(**CLEAN)
+    with open(override.partition("=")[2], "r+b") as file:
+        file.truncate(size)
+    with pytest.raises(UserError, match=r"not a whole \.npz file"):
+        prepared(override)
+
+
+def test_an_ambiguous_episode_axis_is_refused_unless_the_env_settles_it(save):
+    source = save(obs=OBS.reshape(3, 4, 4), acts=ACTIONS.reshape(3, 4))
+    with pytest.raises(UserError, match="could be"):
+        prepared(source)
+    assert len(prepared(source, "env.id=CartPole-v1").dataset) == 12
+
+
+def test_spaces_are_inferred_with_no_env(save):
+    arrays = {"obs.arm.angle": OBS, "obs/cell": ACTIONS + 3, "acts": np.linspace(300, 500, 12)}
+    result = prepared(save(**arrays)).spaces
+    arm = spaces.Dict(angle=spaces.Box(-np.inf, np.inf, (4,)))
+    assert result.observation == spaces.Dict(arm=arm, cell=spaces.Discrete(5))
+    assert result.action == spaces.Box(300, 500, (1,))
+    assert prepared(save(**CLEAN), "data.actions=continuous").spaces.action.shape == (1,)
