@@ -18,9 +18,8 @@ env:
   id: CartPole-v1     # any Gymnasium id; module:Id imports the module first
 
 fine_tune:            # only when init_from is a loss=bc run
-  critic_steps: null  # the critic first learns alone; null: a tenth of the run, up to 20,000
-  min_std: 0.3        # of continuous actions, where the bounds are -1 and 1
-  lr_factor: 0.3      # scales optimizer.lr once the actor learns too
+  critic_steps: null  # the critic first learns alone; null: a tenth of the run, up to 10,000
+  min_std: 0.5        # of continuous actions, where the bounds are -1 and 1
 
 eval:
   every: null         # env steps; null: a tenth of the run; 0: only at the end

@@ -107,7 +107,7 @@ def cloning_returns(options: argparse.Namespace) -> None:
 
 
 def fine_tuning(options: argparse.Namespace) -> None:
-    """200,000 steps of PPO on Hopper-v5 from a clone of a mediocre policy, evaluated every 10,000."""
+    """200,000 steps of PPO on Hopper-v5 from a mediocre clone, evaluated every 10,000."""
     header("Seed", "Clone", "Lowest", "Final", "From scratch")
     with tempfile.TemporaryDirectory() as name:
         _, source = demonstrations(

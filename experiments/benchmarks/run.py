@@ -99,8 +99,8 @@ def returns(options: argparse.Namespace) -> None:
     """The final policy's deterministic return on 100 episodes, for seeds 0, 1, 2 and so on."""
     header("Overrides", "Mean (each seed)")
     for seeds, overrides in chosen(LEARNING, options.only).values():
-        if "popgym" in overrides:
-            install("popgym")
+        if "memory" in overrides or "pixels" in overrides:
+            install("popgym", "minigrid")
         run = *overrides.split(), "eval.every=0", "eval.episodes=100", "threads=1"
         seeded = [(*run, f"seed={seed}") for seed in range(seeds)]
         results = side_by_side(lambda each: ours(*each), seeded, 2 if "a3c" in overrides else 1)

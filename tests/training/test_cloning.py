@@ -28,7 +28,7 @@ def test_a_constant_action_in_a_box_far_from_zero(train, save, action):
         return Strict(action_space=spaces.Box(300, 500, (1,)))
 
     source = save(obs=OBS, acts=np.full(400, action), dones=ENDS)
-    run = train("loss=bc", source, "epochs=300", env=env)
+    run = train("loss=bc", source, "epochs=null", env=env)
     assert torchpolicy.load(run).compute_actions(OBS)[0] == pytest.approx(action, abs=1)
     assert all(np.isfinite(value) for _, value in scalars(run)["loss/total"])
 

@@ -125,7 +125,6 @@ class DataConfig(Section):
 class FineTuneConfig(Section):
     critic_steps: NonNegativeInt | None
     min_std: PositiveFloat
-    lr_factor: PositiveFloat
 
 
 class EvalConfig(Section):
@@ -182,11 +181,9 @@ class Config(Section):
 
     def learning_rate(self, step: int) -> float:
         rate = self.optimizer.lr * self.schedule.factor(step, self.total_steps)
-        if self.fine_tune is None or step < self.critic_steps:
-            return rate
         # The optimizer has seen no actor's gradient yet, so its first steps would be too long.
-        ramp = min(step / self.critic_steps - 1, 1) if self.critic_steps else 1
-        return rate * self.fine_tune.lr_factor * ramp
+        ramping = self.critic_steps <= step < 2 * self.critic_steps
+        return rate * (step / self.critic_steps - 1) if ramping else rate
 
     def to_dict(self) -> dict[str, Any]:
         """Only the keys that were given, so that the result passes validation again."""

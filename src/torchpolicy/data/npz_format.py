@@ -85,6 +85,7 @@ def _load(path: Path) -> tuple[dict[str, Arrays], dict[str, str]]:
                         "np.savez(path, observations=..., actions=..., terminals=...)."
                     )
             used = {k: v for k, v in keys.items() if k.partition(".")[0] in names.values()}
+            assert file.zip is not None
             sizes = {x.filename.removesuffix(".npy"): x.file_size for x in file.zip.infolist()}
             check_size(path, sum(sizes[key] for key in used.values()))
             return {

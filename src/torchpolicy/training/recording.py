@@ -24,7 +24,8 @@ def record_episodes(
     shown = [*env.obs, *[MASK] * env.spaces.masked]
     for index in range(count):
         env.reset([episode_seed := derive_seed(seed, Stream.RECORDING, index)])
-        frames, actions, rewards, ended = [], [], [], False
+        rewards: list[float] = []
+        frames, actions, ended = [], [], False
         while not ended and len(rewards) < policy.config.eval.max_steps:
             for name, drawn in (distribution.noise(rng, 1) if explore else {}).items():
                 noise[name][...] = drawn

@@ -46,15 +46,13 @@ def run(job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | No
         config = job.config if saved else transfer.adapt_to_start(job, start, make_env is not None)
         prepared = prepare(config, make_env, stack)
         policy = _policy(job, prepared, saved, start)
-        film = None
+        film, eval_env = None, prepared.eval_env
         if config.eval.video:
             if prepared.source is None:
                 raise UserError("eval.video needs an env. Add env.id=ID, or remove it.")
             film = stack.enter_context(closing(Camera(policy, prepared.source, config.seed))).clip
 
-        subject = (
-            config.data.source if config.data else prepared.eval_env and prepared.eval_env.name
-        )
+        subject = config.data.source if config.data else eval_env and eval_env.name
         verb = "Resuming" if saved else "Training"
         log.info("%s %s on %s in %s", verb, config.loss.algorithm, subject, job.path)
         algorithm = _algorithm(policy, prepared, stop, record)
@@ -65,7 +63,7 @@ def run(job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | No
                 "with new episodes.",
                 reason,
             )
-        evaluator = prepared.eval_env and Evaluator(policy, prepared.eval_env, config.seed)
+        evaluator = None if eval_env is None else Evaluator(policy, eval_env, config.seed)
 
         stack.enter_context(stop.listening())
         for name, text in job.hydra_files(policy.config).items():

@@ -37,7 +37,7 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
         values["env"] |= {"id": clone.env.id, "kwargs": clone.env.kwargs | job.config.env.kwargs}
         values["env"]["wrappers"] = values["env"]["wrappers"] or clone.to_dict()["env"]["wrappers"]
     if values["fine_tune"] and values["fine_tune"]["critic_steps"] is None:
-        values["fine_tune"]["critic_steps"] = min(job.config.total_steps // 10, 20_000)
+        values["fine_tune"]["critic_steps"] = min(job.config.total_steps // 10, 10_000)
     return parse(values)
 
 

@@ -1,0 +1,15 @@
+# @package _global_
+# Name the card that was shown four steps ago. Needs `pip install popgym`.
+defaults:
+  - override /loss: ppo
+  - override /model: lstm
+name: ppo_memory
+env:
+  id: popgym:popgym-RepeatPreviousEasy-v0
+total_steps: 100_000
+loss:
+  gamma: 0.5  # a choice affects only its own reward
+epochs: 4
+minibatch_size: 256
+optimizer:
+  lr: 5e-3
