@@ -9,12 +9,12 @@ loss:
   gae_lambda: 0.95
   value_coeff: 0.5
   entropy_coeff: 0.0
-  normalize_advantages: true
+  normalize_advantages: false
 env:
   num_envs: 8
 rollout_length: 16
 minibatch_size: null  # the whole rollout
 epochs: 1
 optimizer:
-  lr: 6e-4
+  lr: 2e-3
 grad_clip: 0.5

@@ -9,11 +9,11 @@ loss:
   gae_lambda: 0.95
   value_coeff: 0.5
   entropy_coeff: 0.0
-  normalize_advantages: true
+  normalize_advantages: false
 workers: 2
 env:
   num_envs: 8  # per worker
 rollout_length: 16
 optimizer:
-  lr: 6e-4
+  lr: 2e-3
 grad_clip: 0.5

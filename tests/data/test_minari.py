@@ -101,6 +101,8 @@ def test_unusable_sources_are_named(train):
         train("loss=bc", "data.source=their-v0")
     with pytest.raises(UserError, match=r"shape \(3,\), but CartPole-v1 has \(4,\)"):
         train("loss=bc", "data.source=theirs-v0", "env.id=CartPole-v1")
+    with pytest.raises(UserError, match=r"env\.kwargs"):
+        train("loss=bc", "data.source=theirs-v0", "+env.kwargs.nope=1")
     (stored.storage.data_path / "main_data.hdf5").write_bytes(b"cut")
     with pytest.raises(UserError, match="not a whole Minari dataset"):
         train("loss=bc", "data.source=theirs-v0")

@@ -116,6 +116,15 @@ def test_an_ambiguous_episode_axis_is_refused_unless_the_env_settles_it(save):
     assert len(prepared(source, "env.id=CartPole-v1").dataset) == 12
 
 
+def test_stacked_episodes_are_not_misread(save):
+    stacked = {"obs": OBS.reshape(3, 4, 4), "acts": ACTIONS.reshape(3, 4)}
+    for arrays in (stacked | {"rewards": np.ones(3)}, stacked | {"obs": stacked["acts"]}):
+        with pytest.raises(UserError, match="could be"):
+            prepared(save(**arrays))
+    with pytest.raises(UserError, match="padded"):
+        prepared(save(**stacked, dones=np.tile([0, 1, 1, 1], (3, 1))))
+
+
 def test_spaces_are_inferred_with_no_env(save):
     arrays = {"obs.arm.angle": OBS, "obs/cell": ACTIONS + 3, "acts": np.linspace(300, 500, 12)}
     result = prepared(save(**arrays)).spaces

@@ -91,11 +91,29 @@ def test_stopping_in_an_epoch_does_not_change_the_weights(train, save, tmp_path,
         train(*options, "+hooks._target_=toys.SignalAt", f"hydra.run.dir={run}")
     with pytest.raises(UserError, match="dataset has changed"):
         torchpolicy.train([f"resume={run}", save(**arrays | {"acts": 1 - arrays["acts"]})])
+    with pytest.raises(UserError, match="dataset has changed"):
+        starts = np.roll(arrays["episode_starts"], 1)
+        torchpolicy.train([f"resume={run}", save(**arrays | {"episode_starts": starts})])
     torchpolicy.train([f"resume={run}"])
     for which in ("latest", "best"):
         assert same(*(torchpolicy.load(each, which).get_weights() for each in (run, whole)))
     torchpolicy.train([f"resume={run}", "epochs=6"])
     assert result_of(run)["epochs"] == 6
+
+
+def test_a_clone_stopped_before_any_validation_loads_its_newest_weights(train, save, tmp_path):
+    SignalAt.countdown, options = 3, ["+hooks._target_=toys.SignalAt", "minibatch_size=8"]
+    with pytest.raises(KeyboardInterrupt):
+        train("loss=bc", save(**cues()), "compile=false", *options)
+    assert same(*(torchpolicy.load(tmp_path / "run0", x).get_weights() for x in (None, "latest")))
+
+
+def test_fine_tuning_inherits_the_clones_env_settings_and_model(train, save):
+    env = "env.id=Pendulum-v1", "compile=false"
+    source = save(obs=np.zeros((400, 3)), acts=np.zeros(400))
+    clone = train("loss=bc", source, *env, "+env.kwargs.g=2.0", "model=gru")
+    tuned = torchpolicy.load(train("loss=a2c", f"init_from={clone}", *env))
+    assert (tuned.config.env.kwargs, tuned.is_recurrent()) == ({"g": 2.0}, True)
 
 
 def test_a_demonstration_that_its_mask_forbids_is_refused(train, save):

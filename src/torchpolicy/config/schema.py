@@ -64,6 +64,15 @@ class EnvConfig(Section):
     reward_clip: PositiveFloat | None = None
     log_info: list[str] = []
 
+    def filled_from(self, other: dict[str, Any]) -> dict[str, Any]:
+        """The values of the env that a dataset or an earlier run names, under those given here."""
+        values = self.model_dump(mode="json", by_alias=True)
+        return values | {
+            "id": other["id"],
+            "kwargs": other["kwargs"] | self.kwargs,
+            "wrappers": values["wrappers"] or other["wrappers"],
+        }
+
 
 class ModelConfig(Target):
     encoder: Literal["auto", "mlp", "cnn"] = "auto"

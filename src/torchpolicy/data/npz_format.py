@@ -10,13 +10,14 @@ from numpy.lib.npyio import NpzFile
 
 from torchpolicy.data.dataset import Dataset, check_size
 from torchpolicy.errors import UserError
+from torchpolicy.spaces.checks import first_non_finite
 from torchpolicy.spaces.leaves import Arrays, Leaves
 
 _NAMES = {
     "observations": ("observations", "obs", "observation", "states"),
     "actions": ("actions", "acts", "action"),
     "rewards": ("rewards", "rews", "reward"),
-    "terminals": ("terminals", "terminations", "terminated", "dones", "done"),
+    "terminals": ("terminals", "terminations", "terminated", "terminal", "dones", "done"),
     "timeouts": ("timeouts", "truncations", "truncated"),
     "episode_starts": ("episode_starts",),
     "action_mask": ("action_mask", "action_masks"),
@@ -33,6 +34,10 @@ def read_npz(path: Path, observation_space: spaces.Space | None) -> Dataset:
     first_action, episode_length = next(iter(actions.values())), None
     if _has_an_episode_axis(observations, first_action, columns, observation_space):
         episode_length = first_action.shape[1]
+        if "rewards" in columns and columns["rewards"].size == len(first_action):
+            del columns["rewards"]  # each episode's return
+        for role in columns.keys() & {"terminals", "timeouts"}:
+            _refuse_padding(names[role], columns[role])
         for role, group in (("observations", observations), ("actions", actions), ("mask", masks)):
             for key, array in group.items():
                 group[key] = _join_episodes(names.get(role, role) + key, array, first_action)
@@ -55,6 +60,8 @@ def read_npz(path: Path, observation_space: spaces.Space | None) -> Dataset:
     for role, group in (("observations", observations), ("action_mask", masks)):
         for key, array in group.items():
             group[key] = _without_final_rows(names[role] + key, array, starts)
+    if masks and (fault := first_non_finite(names["action_mask"], masks[""])):
+        raise UserError(f"{fault.name} holds {fault.what} in row {fault.row}; it must be 0 or 1.")
     return Dataset(
         observations,
         actions,
@@ -113,7 +120,7 @@ def _array(file: NpzFile, key: str) -> np.ndarray:
             f"{key} is an array of pickled objects, which is never loaded.\nSave plain numbers: "
             f"np.concatenate the episodes, and save a dict's entries as '{key}.KEY'."
         ) from None
-    if array.dtype.kind not in "biuf" or array.ndim == 0:
+    if array.dtype.kind not in "biuf" or array.ndim == 0 or 0 in array.shape[1:]:
         raise UserError(f"{key} must hold rows of numbers, not {array.dtype} of {array.shape}.")
     return array
 
@@ -127,16 +134,26 @@ def _has_an_episode_axis(
         return False
     if obs.shape[1] - actions.shape[1] not in (0, 1):
         return False
-    if columns:
-        return any(column.shape[:2] == actions.shape[:2] for column in columns.values())
     if space is not None and key in (leaves := Leaves("", space)):
         return obs.size != len(obs) * int(np.prod(leaves[key].shape))
-    if obs.ndim == 2:
+    if any(column.shape[:2] == actions.shape[:2] for column in columns.values()):
+        return True
+    # One reward a row settles nothing: it could be each episode's return.
+    if columns.keys() - {"rewards"} or (obs.ndim == 2 and obs.dtype.kind == "f"):
         return False
     raise UserError(
         f"observations of shape {obs.shape} and actions of shape {actions.shape} could be "
         "[episodes, steps, ...] or [steps, ...].\nGive env.id, or add a terminals array."
     )
+
+
+def _refuse_padding(name: str, ends: np.ndarray) -> None:
+    padded = ends[:, -2:].reshape(len(ends), -1).all(axis=1) if ends.ndim > 1 else np.zeros(1)
+    if padded.any():
+        raise UserError(
+            f"{name} stays 1 through the end of row {padded.argmax()}, so that episode is padded."
+            "\nSave only the real steps: np.concatenate the episodes."
+        )
 
 
 def _join_episodes(name: str, array: np.ndarray, actions: np.ndarray) -> np.ndarray:

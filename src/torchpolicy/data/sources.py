@@ -1,23 +1,21 @@
-"""From `data.source` to a `Dataset`."""
+"""What kind of thing `data.source` names."""
 
 from pathlib import Path
 
-from gymnasium import spaces
-
-from torchpolicy.data.dataset import Dataset
-from torchpolicy.data.minari_format import read_minari
-from torchpolicy.data.npz_format import read_npz
 from torchpolicy.errors import UserError
 
 
-def read(source: str, observation_space: spaces.Space | None) -> Dataset:
-    """The env's space, if it is known already, settles what a file's axes mean."""
-    path = Path(source).expanduser()
-    if path.is_file():
-        return read_npz(path, observation_space)
-    if path.suffix == ".npz":
+def is_npz(source: str) -> bool:
+    """Any file is read as .npz; Minari datasets are folders or ids."""
+    path = Path(source)
+    if (path.suffix == ".npz" or path.is_absolute()) and not path.exists():
         raise UserError(f"data.source={source} does not exist.\nCheck the path.")
-    return read_minari(source)
+    if (path / "checkpoints").is_dir():
+        raise UserError(
+            f"data.source={source} is a run, not a dataset.\n"
+            f"Make one from it: torchpolicy record {source} --dataset mine/demo-v0"
+        )
+    return path.is_file()
 
 
 def absolute(source: str) -> str:

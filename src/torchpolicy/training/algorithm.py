@@ -15,7 +15,11 @@ class Algorithm(ABC):
     steps: int
     updates: int  # optimizer steps
     mode: Mode  # how its updates really run
-    best_weights: Arrays | None = None  # if it picks the best itself, rather than by evaluation
+
+    @property
+    def best_weights(self) -> Arrays | None:
+        """If it picks the best itself, rather than leaving that to evaluation."""
+        return None
 
     @property
     def stopped_early(self) -> bool:

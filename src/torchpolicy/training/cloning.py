@@ -18,6 +18,7 @@ from torchpolicy.errors import UserError
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs.metrics import Tally, means
 from torchpolicy.seeding import Stream, derive_seed
+from torchpolicy.spaces.leaves import Arrays
 from torchpolicy.training import demonstrations, plan
 from torchpolicy.training.actor import as_tensors
 from torchpolicy.training.algorithm import Algorithm
@@ -72,8 +73,8 @@ class Cloning(Algorithm):
         if not any(normalizer.count for normalizer in network.normalizers.values()):
             demonstrations.fit_normalizers(network, self._batch, epochs.training)
         self._checksum = 0
-        for name in sorted(self._batch.keys() & {*network.obs, *network.actions}):
-            self._checksum = zlib.crc32(self._batch[name].numpy().data, self._checksum)
+        for array in (dataset.episode_start, *(x.numpy() for x in self._batch.values())):
+            self._checksum = zlib.crc32(array.data, self._checksum)
 
         self._state = network.initial_state(epochs.lanes)  # carried from one window to the next
         inputs = self._batch | as_tensors(self._state)
@@ -86,9 +87,14 @@ class Cloning(Algorithm):
         self._patience = config.data.patience or max(config.epochs // 4, 5)
         self._best_loss: float | None = None
         self._best_epoch = 0
-        self.best_weights = policy.get_weights()
+        self._best_weights: Arrays = {}
         if not len(epochs.validation):
             log.info("No episode is held out, so the last weights count as the best.")
+
+    @property
+    def best_weights(self) -> Arrays:
+        """Until something has been validated, the newest."""
+        return self._best_weights or self._policy.get_weights()
 
     @property
     def stopped_early(self) -> bool:
@@ -114,18 +120,16 @@ class Cloning(Algorithm):
         ):
             state[...] = 0 if ends_epoch else outputs[name].numpy()
         self.steps, self.updates = self.steps + rows.size, self.updates + 1
-        if ends_epoch and self._validates_after(epoch + 1):
+        if ends_epoch and len(self._epochs.validation) and self._validates_after(epoch + 1):
             self._validate(epoch + 1)
 
     def _validate(self, epochs: int) -> None:
-        loss, held_out = None, self._epochs.validation
-        if len(held_out):
-            scores = demonstrations.validate(self._policy.network, self._batch, held_out)
-            self._tally.add(tuple(scores), list(scores.values()))
-            loss = float(scores["validation/loss"])
-        if loss is None or self._best_loss is None or loss < self._best_loss:
+        scores = demonstrations.validate(self._policy.network, self._batch, self._epochs.validation)
+        self._tally.add(tuple(scores), list(scores.values()))
+        loss = float(scores["validation/loss"])
+        if self._best_loss is None or loss < self._best_loss:
             self._best_loss, self._best_epoch = loss, epochs
-            self.best_weights = self._policy.get_weights()
+            self._best_weights = self._policy.get_weights()
 
     def statistics(self) -> dict[str, float]:
         return means([self._tally.take()])
@@ -141,7 +145,7 @@ class Cloning(Algorithm):
         return {
             "checksum": self._checksum,
             "model_state": self._state,
-            "best": [self._best_loss, self._best_epoch, self.best_weights],
+            "best": [self._best_loss, self._best_epoch, self._best_weights],
         }
 
     def load_state(self, state: dict[str, Any]) -> str | None:
@@ -152,7 +156,7 @@ class Cloning(Algorithm):
             )
         for name, saved in state["model_state"].items():
             self._state[name][...] = saved
-        self._best_loss, self._best_epoch, self.best_weights = state["best"]
+        self._best_loss, self._best_epoch, self._best_weights = state["best"]
         return None
 
     def close(self) -> None:

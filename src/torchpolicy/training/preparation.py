@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -13,6 +14,8 @@ from torchpolicy.config.targets import locate
 from torchpolicy.config.validation import parse
 from torchpolicy.data import conforming, sources
 from torchpolicy.data.dataset import Dataset
+from torchpolicy.data.minari_format import read_minari
+from torchpolicy.data.npz_format import read_npz
 from torchpolicy.envs.base import BatchedEnv, may_give_masks
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.errors import UserError
@@ -36,20 +39,28 @@ def prepare(config: Config, make_env: Callable[[], Any] | None, stack: ExitStack
     values = config.to_dict()
     values["data"]["source"] = source = sources.absolute(str(config.data.source))
     actions, config = config.data.actions, parse(values)
-    prepared = _with_env(config, make_env, stack) if make_env or config.env.id else None
-    dataset = sources.read(source, prepared.spaces.observation if prepared else None)
+    # A Minari dataset may add to the env's settings; a .npz file may need the env to be understood.
+    dataset = None if sources.is_npz(source) else read_minari(source)
+    prepared = None
+    if dataset and dataset.env and not make_env and config.env.id in (None, dataset.env["id"]):
+        prepared = _with_datasets_env(config, dataset, stack)
+    elif make_env or config.env.id:
+        prepared = _with_env(config, make_env, stack)
+    dataset = dataset or read_npz(Path(source), prepared.spaces.observation if prepared else None)
     if actions != "auto" and (prepared or dataset.spaces):
         raise UserError("data.actions has no effect, since the action space is known. Remove it.")
     if prepared is not None and prepared.eval_env is not None:
         conforming.check_shapes(dataset, prepared.spaces, prepared.eval_env.name)
     else:
-        prepared = _with_datasets_env(config, dataset, stack)
-    if prepared is None:
         spaces = dataset.spaces or conforming.infer_spaces(dataset, actions)
         conforming.check_shapes(dataset, spaces, "its own space")
         masks = may_give_masks(spaces.observation, spaces.action, config.env.action_masks)
         prepared = Prepared(config, spaces._replace(masked=masks and dataset.masks is not None))
         log.info("With no env, there is no evaluation. The spaces are %s and %s.", *spaces[:2])
+        if dataset.spaces is None:
+            log.info("They are inferred from the data. If wrong, give env.id or data.actions.")
+    if dataset.masks is not None and not prepared.spaces.masked:
+        log.warning("The dataset's action masks are not used, since the policy will get none.")
     conforming.conform(dataset, prepared.spaces)
     return prepared._replace(dataset=dataset)
 
@@ -63,14 +74,8 @@ def _with_env(config: Config, make_env: Callable[[], Any] | None, stack: ExitSta
 
 
 def _with_datasets_env(config: Config, dataset: Dataset, stack: ExitStack) -> Prepared | None:
-    if dataset.env is None:
-        return None
-    values = config.to_dict()
-    values["env"] |= {
-        "id": dataset.env["id"],
-        "kwargs": dataset.env["kwargs"] | config.env.kwargs,
-        "wrappers": values["env"].get("wrappers") or dataset.env["wrappers"],
-    }
+    assert dataset.env is not None
+    values = config.to_dict() | {"env": config.env.filled_from(dataset.env)}
     try:
         named = parse(values)
         for wrapper in [] if config.env.wrappers else named.env.wrappers:
@@ -78,6 +83,8 @@ def _with_datasets_env(config: Config, dataset: Dataset, stack: ExitStack) -> Pr
         prepared = _with_env(named, None, stack)
         conforming.check_shapes(dataset, prepared.spaces, dataset.env["id"])
     except Exception as error:  # whatever keeps a simulator from running, cloning can do without
+        if config.env.id or config.env.kwargs or config.env.wrappers:
+            raise  # unless the user has asked for it
         reason = str(error).partition("\n")[0]
         log.warning("The dataset's env, %s, cannot be used: %s", dataset.env["id"], reason)
         return None

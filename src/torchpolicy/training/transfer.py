@@ -24,18 +24,24 @@ def read_start(config: Config) -> dict[str, Any] | None:
 
 
 def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool) -> Config:
-    """Reinforcement learning from a clone fine-tunes it, by default on the clone's own env."""
+    """Reinforcement learning from a clone fine-tunes it, by default with the clone's env and model."""
     values, typed = job.config.to_dict(), {key_of(override) for override in job.overrides}
     clone = parse(start["config"]) if start and start["config"].get("data") else None
     if clone is None or job.config.data is not None:
         for key in sorted(key for key in typed if key.startswith("fine_tune.")):
             raise UserError(f"{key} has no effect unless init_from is a loss=bc run. Remove it.")
         return parse(values | {"fine_tune": None})
-    if not (env_from_python or typed & {"env", "env.id", "experiment"}):
+    typed_groups = {key.partition(".")[0] for key in typed}
+    names_env = bool(typed & {"env", "env.id", "experiment"}) and job.config.env.id != clone.env.id
+    if not (env_from_python or names_env):
         if clone.env.id is None:
             raise UserError("the cloned policy names no env.\nAdd env.id=ID.")
-        values["env"] |= {"id": clone.env.id, "kwargs": clone.env.kwargs | job.config.env.kwargs}
-        values["env"]["wrappers"] = values["env"]["wrappers"] or clone.to_dict()["env"]["wrappers"]
+        values["env"] = job.config.env.filled_from(clone.env.model_dump(by_alias=True))
+        if "env.action_masks" not in typed:
+            values["env"]["action_masks"] = clone.env.action_masks
+    if not typed_groups & {"model", "experiment"}:
+        values["model"] = clone.to_dict()["model"]
+        values["model"].pop("sequence_length", None)  # it need not divide a rollout
     if values["fine_tune"] and values["fine_tune"]["critic_steps"] is None:
         values["fine_tune"]["critic_steps"] = min(job.config.total_steps // 10, 10_000)
     return parse(values)
@@ -76,7 +82,9 @@ def check_spaces(
     saved: Spaces, current: Spaces, path: Path, config: dict[str, Any] | None = None
 ) -> None:
     """With the saved `config`, allows for a clone that had to guess its observations' bounds."""
+    fix = "Check env.id, env.kwargs and env.wrappers."
     if config and config.get("data") and config["env"]["id"] is None:
+        fix = "It was cloned with no env, so its spaces may be guesses: clone it with env.id=ID."
         theirs, ours = Leaves("obs", saved.observation), Leaves("obs", current.observation)
         if list(theirs) == list(ours) and all(_same_input(theirs[k], ours[k]) for k in ours):
             saved = saved._replace(observation=current.observation)
@@ -85,8 +93,7 @@ def check_spaces(
         # Dict spaces compare equal in any order, but the order decides the network's inputs.
         if theirs != ours or list(Leaves(kind, theirs)) != list(Leaves(kind, ours)):
             raise UserError(
-                f"the env's {kind} space is {ours}, but the policy in {path} has {theirs}.\n"
-                "Check env.id, env.kwargs and env.wrappers."
+                f"the env's {kind} space is {ours}, but the policy in {path} has {theirs}.\n{fix}"
             )
     if saved.masked != current.masked:
         raise UserError(
