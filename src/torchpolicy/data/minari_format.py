@@ -126,8 +126,8 @@ def write_minari(
         minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
     except (ValueError, TypeError):
         raise UserError(
-            f"{dataset_id} is not a Minari id.\nWrite it like hopper/expert-v0; a namespace needs two "
-            "letters or more."
+            f"{dataset_id} is not a Minari id.\nWrite it like hopper/expert-v0; a namespace "
+            "needs two letters or more."
         ) from None
     path: Path = minari.storage.get_dataset_path(dataset_id)
     if path.exists():

@@ -15,6 +15,8 @@ from torchpolicy.policy import TorchPolicy
 from torchpolicy.spaces.actions import Tensors
 from torchpolicy.spaces.distributions import Gaussian
 
+FINE_TUNING_KL = 0.02  # PPO's `target_kl`, unless one is given
+
 
 def widen(policy: TorchPolicy, min_std: float) -> None:
     for part in policy.network.distribution.parts:

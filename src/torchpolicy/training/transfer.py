@@ -7,6 +7,7 @@ from gymnasium.spaces import Box
 
 from torchpolicy.config.composition import Job, key_of
 from torchpolicy.config.schema import Config
+from torchpolicy.config.targets import is_built_in
 from torchpolicy.config.validation import parse
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.envs.vector import VectorEnvs
@@ -14,7 +15,7 @@ from torchpolicy.errors import UserError
 from torchpolicy.policy import TorchPolicy, spaces_of
 from torchpolicy.runs import checkpoints
 from torchpolicy.spaces.leaves import Leaf, Leaves, Spaces
-from torchpolicy.training.fine_tuning import widen
+from torchpolicy.training.fine_tuning import FINE_TUNING_KL, widen
 
 _MAY_DIFFER = {"sequence_length", "init_log_std"}  # these give no other meaning to the weights
 
@@ -24,7 +25,7 @@ def read_start(config: Config) -> dict[str, Any] | None:
 
 
 def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool) -> Config:
-    """Reinforcement learning from a clone fine-tunes it, by default with the clone's env and model."""
+    """RL from a clone fine-tunes it, by default with the clone's env and model."""
     values, typed = job.config.to_dict(), {key_of(override) for override in job.overrides}
     clone = parse(start["config"]) if start and start["config"].get("data") else None
     if clone is None or job.config.data is not None:
@@ -42,8 +43,11 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
     if not typed_groups & {"model", "experiment"}:
         values["model"] = clone.to_dict()["model"]
         values["model"].pop("sequence_length", None)  # it need not divide a rollout
-    if values["fine_tune"] and values["fine_tune"]["critic_steps"] is None:
-        values["fine_tune"]["critic_steps"] = min(job.config.total_steps // 10, 10_000)
+    settings, loss = values["fine_tune"] or {}, job.config.loss
+    if settings and settings["critic_steps"] is None:
+        settings["critic_steps"] = min(job.config.total_steps // 10, 10_000)
+    if settings and loss.algorithm == "ppo" and is_built_in(loss) and "loss.target_kl" not in typed:
+        values["loss"]["target_kl"] = loss.target_kl or FINE_TUNING_KL
     return parse(values)
 
 
