@@ -17,8 +17,8 @@ THOROUGH = ("eval.every=0", "eval.episodes=50", "threads=1")
 EXPERTS = {
     "CartPole-v1": (5, "loss=ppo total_steps=50000"),
     "Pendulum-v1": (5, "experiment=ppo_pendulum"),
-    "Hopper-v5": (3, "loss=ppo env.id=Hopper-v5 total_steps=500000"),
-    "HalfCheetah-v5": (3, "loss=ppo env.id=HalfCheetah-v5 total_steps=500000"),
+    "Hopper-v5": (3, "loss=ppo env.id=Hopper-v5 total_steps=300000"),
+    "HalfCheetah-v5": (3, "loss=ppo env.id=HalfCheetah-v5 total_steps=300000"),
 }
 
 

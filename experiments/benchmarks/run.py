@@ -80,6 +80,14 @@ def process(options: argparse.Namespace) -> None:
         row(name, f"{steps:,}", *(f"{result['process_seconds']:.1f}" for result in results))
 
 
+def memory(options: argparse.Namespace) -> None:
+    """Peak memory of PPO on Pong, over a run and one ten times as long."""
+    header("Steps", "Peak MB")
+    for steps in (2_048, 20_480):
+        result = ours("loss=ppo", "env=atari", "epochs=2", f"total_steps={steps}", *UNEVALUATED)
+        row(f"{steps:,}", f"{result['peak_mb']:.0f}")
+
+
 def latency(options: argparse.Namespace) -> None:
     """Microseconds to act on one CartPole observation, from Python."""
     header("SB3 `predict`", "`compute_actions`", "Ratio")
@@ -108,7 +116,8 @@ def returns(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    every = speed, scaling, process, latency, returns, cloning_speed, cloning_returns, fine_tuning
+    every = speed, scaling, process, memory, latency, returns
+    every += cloning_speed, cloning_returns, fine_tuning
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")

@@ -52,7 +52,7 @@ LEARNING = {
     "ppo-cartpole": (5, "loss=ppo env.id=CartPole-v1 total_steps=50000"),
     "ppo-acrobot": (5, "loss=ppo env.id=Acrobot-v1 total_steps=100000"),
     "ppo-pendulum": (5, "experiment=ppo_pendulum"),
-    "taxi": (3, "loss=ppo env.id=Taxi-v4 total_steps=150000"),
+    "taxi": (3, "loss=ppo env.id=Taxi-v4 total_steps=300000"),
     "memory": (3, "experiment=ppo_memory"),
     "no-memory": (3, "experiment=ppo_memory model=mlp"),
     "pixels": (3, "experiment=ppo_pixels"),
