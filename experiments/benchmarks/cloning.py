@@ -38,7 +38,8 @@ def cloning_speed(options: argparse.Namespace) -> None:
         theirs, mine = [], []
         for _ in range(options.repeats):
             theirs.append(imitation(files[100_000], threads))
-            mine.append(ours("loss=bc", f"data.source={files[100_000]}"))
+            same_work = "loss=bc", f"data.source={files[100_000]}", "data.validation_ratio=0"
+            mine.append(ours(*same_work))
         header("imitation", "torchpolicy", "Ratio")
         row(
             spread(theirs),

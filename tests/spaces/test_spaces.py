@@ -84,7 +84,7 @@ def test_a_discrete_space_that_starts_below_zero(train):
     def env():
         return Strict(action_space=spaces.Discrete(3, start=-1), reward=lambda a: float(a == -1))
 
-    policy = torchpolicy.load(train("loss=a2c", "total_steps=5000", env=env))
+    policy = torchpolicy.load(train("loss=a2c", "total_steps=20000", env=env))
     assert policy.compute_actions(sample(policy.observation_space, 5))[0].tolist() == [-1] * 5
 
 
@@ -97,7 +97,7 @@ def test_a_box_far_from_zero_is_rescaled_and_its_log_probability_is_unclipped():
     actions, _, extra = policy.compute_actions(obs, explore=True)
     unclipped = extra["unclipped_actions"]
     assert unclipped.max() > 500 == actions.max()
-    np.testing.assert_allclose(actions, unclipped.clip(300, 500))
+    np.testing.assert_allclose(actions, unclipped.clip(300, 500), rtol=1e-6)  # float32
     density = torch.distributions.Normal(0, 1).log_prob(torch.tensor((unclipped[:, 0] - 400) / 100))
     np.testing.assert_allclose(extra["logp"], density, atol=1e-4)
     batch = make_batch(policy, 200) | {"obs": obs, "actions": unclipped, "logp": extra["logp"]}

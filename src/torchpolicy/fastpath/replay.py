@@ -107,8 +107,10 @@ def _copy(source: Tensor, *, out: Tensor, **_: object) -> None:
 def _agrees(
     op: Any, function: Any, out: str | None, args: Any, direct_args: Any, kwargs: Any, result: Any
 ) -> bool:
-    """Python's bindings mostly, but not always, take an operator's arguments. Tried on copies."""
-    first, second = (tree_map_only(Tensor, torch.clone, a) for a in (args, direct_args))
+    """Python's bindings mostly, but not always, take an operator's arguments."""
+    first, second = args, direct_args
+    if _mutates(op):  # only then on copies: an argument may be a whole dataset
+        first, second = (tree_map_only(Tensor, torch.clone, each) for each in (first, second))
     actual = torch.empty_like(result) if out else second[0]
     try:
         function(*second, **kwargs, **({out: actual} if out else {}))
