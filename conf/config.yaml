@@ -20,6 +20,7 @@ env:
 fine_tune:            # only when init_from is a loss=bc run
   critic_steps: null  # the critic first learns alone; null: a tenth of the run, up to 10,000
   min_std: 0.4        # of continuous actions, where the bounds are -1 and 1
+  trial_episodes: 3   # in each of 20 trials; weights that fall behind the clone are not released
 
 eval:
   every: null         # env steps; null: a tenth of the run; 0: only at the end

@@ -1,1 +1,1 @@
-kind: random
+_target_: torchpolicy.exploration.random  # uniform over the legal actions

@@ -1,1 +1,1 @@
-kind: sample
+_target_: torchpolicy.exploration.sample  # from the policy's own distribution

@@ -7,4 +7,5 @@ normalize_values: true
 prev_action: false  # the previous action as an input
 prev_reward: false
 init_log_std: 0.0   # of continuous actions, where the bounds are -1 and 1
+learn_std: true     # false keeps it there
 distribution: null  # replaces the Gaussian: +model.distribution._target_=my_module.Beta

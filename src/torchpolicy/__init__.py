@@ -4,18 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchpolicy.api import load, train
+    from torchpolicy.api import load, load_dynamics, train
     from torchpolicy.errors import UserError
     from torchpolicy.hooks import Hooks
     from torchpolicy.policy import TorchPolicy
 
-__all__ = ["Hooks", "TorchPolicy", "UserError", "load", "train"]
+__all__ = ["Hooks", "TorchPolicy", "UserError", "load", "load_dynamics", "train"]
 
 _HOMES = {
     "Hooks": "hooks",
     "TorchPolicy": "policy",
     "UserError": "errors",
     "load": "api",
+    "load_dynamics": "api",
     "train": "api",
 }
 

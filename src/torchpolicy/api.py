@@ -1,10 +1,12 @@
-"""`torchpolicy.load` and `torchpolicy.train`."""
+"""`torchpolicy.load`, `torchpolicy.load_dynamics` and `torchpolicy.train`."""
 
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from torchpolicy.dynamics import Dynamics
+from torchpolicy.errors import UserError
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs import checkpoints
 
@@ -15,6 +17,16 @@ def load(run_dir: str | PathLike[str], checkpoint: str | None = None) -> TorchPo
     The default is "latest", and for behaviour cloning "best".
     """
     return TorchPolicy.from_state(checkpoints.load(Path(run_dir), checkpoint))
+
+
+def load_dynamics(run_dir: str | PathLike[str]) -> Dynamics:
+    """The dynamics model of a loss=dyna run's latest checkpoint."""
+    state = checkpoints.load(Path(run_dir), "latest")
+    if "dynamics" not in state.get("training", {}).get("algorithm", {}):
+        raise UserError(f"{run_dir} has no dynamics model.\nGive the directory of a loss=dyna run.")
+    if not state["training"]["algorithm"]["dynamics"]["updates"]:
+        raise UserError(f"{run_dir} stopped before its model was first fitted.\nResume it.")
+    return Dynamics.from_state(state)
 
 
 def train(

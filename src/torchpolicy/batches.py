@@ -35,7 +35,7 @@ class BatchReader:
             raise UserError(f"the batch needs '{name}', but has {', '.join(batch)}.")
         arrays, leading = self._inputs(batch, axes=2 if network.state_inputs else 1)
         # As wide as can be: an unclipped action may lie outside the range of its space's dtype.
-        arrays |= _leaves("actions", network.actions, batch["actions"], leading, np.float64)
+        arrays |= read_leaves("actions", network.actions, batch["actions"], leading, np.float64)
         for name in set(batch) - {*_INPUTS, "actions", "valid"}:
             column = to_numpy(name, batch[name])
             if name in ("advantages", "returns", "logp"):
@@ -55,9 +55,9 @@ class BatchReader:
             source = np.where(valid.ravel(), np.arange(valid.size), keep[0])
             arrays = {name: array[source] for name, array in arrays.items()}
         self._check_inputs(arrays)
-        _refuse(self._action_checker.first_fault(arrays))
+        refuse(self._action_checker.first_fault(arrays))
         for name in arrays.keys() & {"advantages", "returns", "logp"}:
-            _refuse(first_non_finite(name, arrays[name]))
+            refuse(first_non_finite(name, arrays[name]))
         if network.state_inputs:
             layout["rows"] = np.arange(np.prod(leading)).reshape(leading)
             layout["state_rows"] = np.arange(leading[0])
@@ -69,7 +69,7 @@ class BatchReader:
 
     def _inputs(self, given: Mapping[str, Any], axes: int) -> tuple[Arrays, Shape]:
         network = self._network
-        arrays = _leaves("obs", network.obs, given["obs"], axes)
+        arrays = read_leaves("obs", network.obs, given["obs"], axes)
         leading = next(iter(arrays.values())).shape[:axes]
         if (mask := given.get(MASK)) is not None:
             arrays[MASK] = network.masks.flatten(mask, *leading)
@@ -88,7 +88,7 @@ class BatchReader:
             if (actions := previous("prev_actions")) is None:
                 arrays |= encoder.initial(leading[0])
             else:
-                arrays |= _leaves("prev_actions", encoder.leaves, actions, leading)
+                arrays |= read_leaves("prev_actions", encoder.leaves, actions, leading)
         if network.config.prev_reward:
             rewards = previous("prev_rewards")
             rewards = np.zeros(leading) if rewards is None else rewards
@@ -96,11 +96,11 @@ class BatchReader:
         return arrays, leading
 
     def _check_inputs(self, arrays: Arrays) -> None:
-        _refuse(self._obs_checker.first_fault(arrays))
+        refuse(self._obs_checker.first_fault(arrays))
         if self._previous_checker is not None:
-            _refuse(self._previous_checker.first_fault(arrays))
+            refuse(self._previous_checker.first_fault(arrays))
         if "prev_reward" in arrays:
-            _refuse(first_non_finite("prev_rewards", arrays["prev_reward"]))
+            refuse(first_non_finite("prev_rewards", arrays["prev_reward"]))
         if (row := self._network.masks.first_empty_row(arrays)) is not None:
             raise UserError(f"the action mask of row {row} allows no action.")
 
@@ -115,7 +115,7 @@ class BatchReader:
                 "Pass the state that compute_actions returned, or None to start episodes."
             )
         for array in arrays:
-            _refuse(first_non_finite("state", array))
+            refuse(first_non_finite("state", array))
         return dict(zip(self._network.state_inputs, arrays, strict=True))
 
 
@@ -133,7 +133,7 @@ def to_numpy(name: str, value: Any) -> np.ndarray:
     return array
 
 
-def _leaves(
+def read_leaves(
     what: str, leaves: Leaves, value: Any, leading: int | Shape, dtype: Any = None
 ) -> Arrays:
     """`leading` is the batch's shape, or how many axes it has."""
@@ -154,7 +154,7 @@ def _leaves(
         if (
             array.dtype.kind == "f"
             and leaf.dtype.kind != "f"
-            and (dtype is None or _discrete(leaf))
+            and (dtype is None or not leaf.is_box)
         ):
             if (np.isfinite(array) & (array != array.round())).any():
                 raise UserError(f"{name} holds fractions, but its space is {leaf.space}.")
@@ -165,10 +165,6 @@ def _leaves(
     return arrays
 
 
-def _discrete(leaf: Any) -> bool:
-    return not hasattr(leaf.space, "low")
-
-
 def _column(name: str, value: Any, leading: Shape, dtype: Any) -> np.ndarray:
     array = to_numpy(name, value)
     if array.shape not in (leading, (*leading, 1)):
@@ -176,6 +172,6 @@ def _column(name: str, value: Any, leading: Shape, dtype: Any) -> np.ndarray:
     return array.reshape(leading).astype(dtype, copy=False)
 
 
-def _refuse(fault: Fault | None) -> None:
+def refuse(fault: Fault | None) -> None:
     if fault is not None:
         raise UserError(f"{fault.name} holds {fault.what} in row {fault.row}.")

@@ -39,7 +39,7 @@ def evaluate(
         raise UserError(f"--video must end in {' or '.join(WRITERS)}, not {video.name}.")
     policy, source, seed = _open(run, checkpoint, env, seed, episodes, video_episodes)
     config = policy.config
-    episodes = episodes or config.eval.episodes
+    episodes = episodes or config.eval.episodes or 10
     with ExitStack() as stack:
         envs = source.open(min(episodes, config.env.num_envs), partial(episode_seed, seed))
         stack.callback(envs.close)

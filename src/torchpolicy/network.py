@@ -17,13 +17,13 @@ from torchpolicy.config.schema import Config
 from torchpolicy.config.targets import check_arguments, locate
 from torchpolicy.errors import UserError
 from torchpolicy.models import Model
-from torchpolicy.spaces.actions import ActionDistribution, Tensors
+from torchpolicy.spaces.actions import ActionDistribution
 from torchpolicy.spaces.distributions import BoxDistribution, Gaussian
-from torchpolicy.spaces.leaves import Leaves, Spaces
+from torchpolicy.spaces.encoded_actions import PreviousAction
+from torchpolicy.spaces.leaves import Leaves, Spaces, Tensors
 from torchpolicy.spaces.masks import MASK, MaskLayout
 from torchpolicy.spaces.normalizer import Normalizer
 from torchpolicy.spaces.observations import Image, Vector, preprocessor
-from torchpolicy.spaces.previous import PreviousAction
 
 
 class Network(nn.Module):
@@ -143,7 +143,7 @@ class Network(nn.Module):
         }
         starts = inputs.get("episode_start")
         if self.previous_action is not None:
-            encoded["prev_action"] = self.previous_action(inputs, starts)
+            encoded["prev_action"] = self.previous_action.encode(inputs, starts)
         if self.config.prev_reward:
             reward = inputs["prev_reward"].float()
             reward = reward if starts is None else reward.masked_fill(starts, 0.0)
@@ -173,7 +173,7 @@ class Network(nn.Module):
 
     def _encoded_space(self) -> spaces.Space:
         shapes = {k.removeprefix("obs."): each.shape for k, each in self._preprocessors.items()}
-        extra = {"prev_action": self.previous_action.shape} if self.previous_action else {}
+        extra = {"prev_action": (self.previous_action.size,)} if self.previous_action else {}
         extra |= {"prev_reward": (1,)} if self.config.prev_reward else {}
         for name in extra.keys() & shapes.keys():
             raise UserError(f"the observation already has {name}. Remove model.{name}=true.")
@@ -181,13 +181,15 @@ class Network(nn.Module):
         return boxes[0][1] if "obs" in self.obs and not extra else spaces.Dict(boxes)
 
     def _continuous_distribution(self) -> Any:
-        custom, init_log_std = self.config.distribution, self.config.init_log_std
-        has_box = any(isinstance(leaf.space, spaces.Box) for leaf in self.actions.values())
-        if not has_box and (custom or init_log_std):
-            key = "distribution" if custom else "init_log_std"
-            raise UserError(f"model.{key} has no effect without continuous actions. Remove it.")
+        settings, custom = self.config, self.config.distribution
+        changed = ["init_log_std"] * bool(settings.init_log_std)
+        changed += ["learn_std"] * (not settings.learn_std) + ["distribution"] * bool(custom)
+        if changed and not any(leaf.is_box for leaf in self.actions.values()):
+            raise UserError(
+                f"model.{changed[-1]} has no effect without continuous actions. Remove it."
+            )
         if custom is None:
-            return partial(Gaussian, init_log_std=init_log_std)
+            return partial(Gaussian, init_log_std=settings.init_log_std, learns=settings.learn_std)
         distribution = locate("model.distribution", custom, BoxDistribution)
         check_arguments("model.distribution", custom, distribution, given=1)
         return partial(distribution, **custom.options)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchpolicy.config.schema import LossConfig
 from torchpolicy.config.targets import locate
@@ -13,7 +13,7 @@ from torchpolicy.errors import UserError
 from torchpolicy.losses.policy_gradient import Loss, Output
 from torchpolicy.network import Network
 from torchpolicy.schedules import interpolate
-from torchpolicy.spaces.actions import Tensors
+from torchpolicy.spaces.leaves import Tensors
 
 
 class Objective:
@@ -57,13 +57,12 @@ class Objective:
                     logits, value = logits.index_select(0, keep), value.index_select(0, keep)
                     batch = {name: x.index_select(0, keep) for name, x in batch.items()}
                 total, statistics = self._evaluate(logits, value, batch, coefficients)
-                parameters = [p for p in network.model.parameters() if p.requires_grad]
-                gradients = torch.autograd.grad(total, parameters, materialize_grads=True)
+                gradient = flat_gradient(total, network.model)
         finally:
             network.eval()
         self._check(statistics := {"loss/total": total, **statistics})
         return dict(zip(network.state_outputs, following, strict=True)) | {
-            "gradient": torch.cat([gradient.reshape(-1) for gradient in gradients]),
+            "gradient": gradient,
             "statistics": torch.stack([x.detach().float() for x in statistics.values()]),
         }
 
@@ -87,6 +86,12 @@ class Objective:
                 f"{self._config.target} must return the same statistics on every call, each a "
                 "scalar tensor.\nTake the mean of any that has rows, and do not call .item()."
             )
+
+
+def flat_gradient(loss: Tensor, model: nn.Module) -> Tensor:
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return torch.cat([gradient.reshape(-1) for gradient in gradients])
 
 
 class _Columns(dict[str, Tensor]):

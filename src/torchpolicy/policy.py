@@ -59,6 +59,10 @@ class TorchPolicy:
         patience = 0 if compiles else CALLS_BEFORE_TRACING
         self._gradients = Repeated(self.objective, self.network, mode, patience)
 
+    def reconfigure(self, config: Config) -> None:
+        """For settings that leave the network as it is, such as the length of the run."""
+        self.config = self.updater.config = config
+
     @property
     def acting_mode(self) -> Mode:
         """A graph would freeze Python state in a user's code, so that is traced only on request."""

@@ -15,6 +15,9 @@ class Stream(IntEnum):
     GLOBALS = 5
     VALIDATION = 6
     RECORDING = 7
+    DYNAMICS = 8
+    IMAGINATION = 9
+    TRIALS = 10
 
 
 def derive_seed(seed: int, *path: int) -> int:

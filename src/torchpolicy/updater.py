@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from torchpolicy.config.schema import Config
+from torchpolicy.config.schema import Config, DynamicsConfig
 from torchpolicy.config.targets import check_arguments, locate
 from torchpolicy.errors import UserError
 from torchpolicy.hooks import Hooks
@@ -21,11 +21,18 @@ _ELEMENTWISE = (optim.Adam, optim.AdamW, optim.RMSprop, optim.SGD)
 class Updater:
     """Makes the trainable parameters views of one tensor, `flat`, and keeps their optimizer."""
 
-    def __init__(self, model: nn.Module, config: Config, hooks: Hooks | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        config: Config | DynamicsConfig,
+        hooks: Hooks | None = None,
+        uses_every_parameter: bool = False,
+    ) -> None:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not self.parameters or any(p.dtype != torch.float32 for p in self.parameters.values()):
             raise UserError("the model needs trainable parameters, and all must be float32.")
-        self.config, self._hooks = config, hooks
+        self.config, self._hooks, self._all_used = config, hooks, uses_every_parameter
+        self._key = "optimizer" if isinstance(config, Config) else "dynamics.optimizer"
         self.flat = torch.cat([p.detach().reshape(-1) for p in self.parameters.values()])
         self.link_parameters()
         self._gradient = torch.zeros_like(self.flat)
@@ -50,7 +57,7 @@ class Updater:
         if not math.isfinite(norm):
             raise UserError(
                 f"the gradient is not finite at step {timestep:,}, so it was not applied.\n"
-                "Lower optimizer.lr, and check the scale of the rewards and any custom loss."
+                f"Lower {self._key}.lr, and check the scale of the rewards and any custom loss."
             )
         limit = self.config.grad_clip
         if limit is not None and norm > limit:
@@ -64,8 +71,8 @@ class Updater:
     def optimizer(self) -> optim.Optimizer:
         """Built on first use: that imports much of torch, which a deployed policy never needs."""
         section = self.config.optimizer
-        kind = locate("optimizer", section, optim.Optimizer)
-        check_arguments("optimizer", section, kind, given=1)
+        kind = locate(self._key, section, optim.Optimizer)
+        check_arguments(self._key, section, kind, given=1)
         closure = inspect.signature(kind.step).parameters.get("closure")  # type: ignore[attr-defined]
         if kind is optim.SparseAdam or (closure and closure.default is closure.empty):
             raise UserError(f"{section.target} cannot step on one dense gradient. Choose another.")
@@ -79,15 +86,12 @@ class Updater:
             optimizer: optim.Optimizer = kind(self.parameters.values(), lr=section.lr, **options)
             # Weight decay would shrink parameters that the loss never touched, so it needs them
             # apart; without it, a zero gradient leaves them still.
-            if kind in _ELEMENTWISE and not optimizer.defaults["weight_decay"]:
+            if kind in _ELEMENTWISE and (self._all_used or not optimizer.defaults["weight_decay"]):
                 self.flat.grad = self._gradient
                 optimizer = kind([self.flat], lr=section.lr, **options)
         except (TypeError, ValueError) as error:
             raise UserError(f"{section.target} refused its settings: {error}.") from error
-        if self._saved_state:
-            groups = optimizer.state_dict()["param_groups"]  # settings come from the config
-            state = {int(index): values for index, values in self._saved_state.items()}
-            optimizer.load_state_dict({"state": state, "param_groups": groups})
+        self._restore(optimizer)
         return optimizer
 
     @cached_property
@@ -110,11 +114,18 @@ class Updater:
         return {str(i): values for i, values in self.optimizer.state_dict()["state"].items()}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        """Call before the first update."""
         self._saved_state = {
             index: {k: torch.tensor(v) if hasattr(v, "shape") else v for k, v in values.items()}
             for index, values in state.items()
         }
+        if "optimizer" in vars(self):
+            self._restore(self.optimizer)
+
+    def _restore(self, optimizer: optim.Optimizer) -> None:
+        groups = optimizer.state_dict()["param_groups"]  # settings come from the config
+        state = {int(index): values for index, values in self._saved_state.items()}
+        if state:
+            optimizer.load_state_dict({"state": state, "param_groups": groups})
 
     def shareable_state(self) -> list[Tensor]:
         """The optimizer's state, created now rather than by its first step."""

@@ -17,7 +17,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from torchpolicy.config.schema import Config, LossConfig, Target
+from torchpolicy.config.schema import Config, LossConfig, Target, is_cloning
 from torchpolicy.config.targets import locate
 from torchpolicy.config.validation import LOSSES_THAT_TAKE, validate
 from torchpolicy.errors import UserError
@@ -91,8 +91,11 @@ def make_job(cfg: DictConfig, settings: Any, path: Path, env_from_python: bool) 
             _let_typed_groups_win(cfg, _without_experiment(settings, choices), typed)
         values = {str(key): _plain(cfg, key) for key in cfg if key != "hydra"}
     _drop_inherited_arguments(values, typed)
-    for key in sorted(typed & _NOT_FOR_CLONING) if values.get("data") else ():
+    for key in sorted(typed & _NOT_FOR_CLONING) if is_cloning(values) else ():
         raise UserError(f"{key} has no effect with loss=bc, whose length is `epochs`. Remove it.")
+    seeds_replay = values.get("dynamics") and (values.get("data") or {}).get("source")
+    if seeds_replay and not typed & {"env", "env.id", "experiment"}:
+        values["env"]["id"] = None  # the dataset's, rather than the default
     if env_from_python:
         for key in sorted(k for k in typed if k == "env.id" or k.startswith("env.kwargs")):
             raise UserError(f"{key} has no effect together with env=. Remove one of them.")

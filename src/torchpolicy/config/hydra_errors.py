@@ -38,8 +38,9 @@ def _unknown_key(key: str, overrides: Sequence[str]) -> UserError:
     chosen = dict(o.split("=", 1) for o in overrides if key_of(o) in GROUPS and "=" in o)
     loss = chosen.get("loss", "a3c")
     group, _, name = key.partition(".")
-    if loss not in LOSSES_THAT_TAKE.get(group, [loss]):
-        return no_effect(group, loss)
+    for each in (group, key):
+        if loss not in LOSSES_THAT_TAKE.get(each, [loss]):
+            return no_effect(each, loss)
     if key.startswith(("env.kwargs.", "hooks.", "model.distribution.")):
         return UserError(f"{key} is a new key.\nPut a plus before it: +{key}=VALUE.")
     known, owners = {"experiment", *GROUPS}, []

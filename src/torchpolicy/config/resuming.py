@@ -10,26 +10,18 @@ from omegaconf import OmegaConf
 
 from torchpolicy.config import composition
 from torchpolicy.config.hydra_errors import explained
+from torchpolicy.config.schema import is_cloning
 from torchpolicy.config.validation import validate
 from torchpolicy.errors import UserError, suggest
 
 # Anything else would not fit the saved weights, optimizer state or episodes.
 _MAY_CHANGE = (
     *("total_steps", "optimizer.lr", "grad_clip", "schedule", "loss", "epochs", "minibatch_size"),
-    *(
-        "workers",
-        "eval",
-        "checkpoint",
-        "log_every",
-        "threads",
-        "compile",
-        "device",
-        "env.log_info",
-        "data.patience",
-        "data.source",
-    ),
+    *("workers", "eval", "checkpoint", "log_every", "threads", "compile", "device"),
+    *("env.log_info", "data.patience", "data.source", "imagination", "exploration"),
+    *("dynamics.every", "dynamics.updates", "dynamics.batch_size", "dynamics.optimizer.lr"),
 )
-_FIXED = ("loss._target_", "loss.algorithm")
+_FIXED = ("loss._target_", "loss.algorithm", "loss.predict_reward")
 
 
 def run_named_in(overrides: Sequence[str]) -> str | None:
@@ -54,10 +46,10 @@ def make_job(
     # Groups first, as in Hydra, so that `schedule.factors` may come before `schedule=piecewise`.
     for override in sorted(_parse(overrides), key=lambda each: each.key_or_group not in choices):
         key, value, before = override.key_or_group, override.value(), copy.deepcopy(values)
-        if key == "schedule" and value != choices[key]:
+        if key in ("schedule", "exploration") and value != choices[key]:
             with composition.hydra_context(), explained(overrides):
-                cfg, _ = composition.compose([f"schedule={value}"])
-            values[key], choices[key] = OmegaConf.to_container(cfg.schedule), value
+                cfg, _ = composition.compose([f"{key}={value}"])
+            values[key], choices[key] = OmegaConf.to_container(cfg[key]), value
         elif key in choices:
             if value != choices[key]:
                 raise _refusal(key, path)
@@ -66,8 +58,10 @@ def make_job(
                 raise UserError(f"{key} has no effect: resume continues a run in its own folder.")
         else:
             _set(values, key, value, path, may_add=override.is_add() or override.is_force_add())
-        if values != before and saved.get("data") and key in ("total_steps", "minibatch_size"):
+        if values != before and is_cloning(saved) and key in ("total_steps", "minibatch_size"):
             raise _refusal(key, path)  # cloning finds its place in an epoch by counting updates
+        if values != before and not is_cloning(saved) and key == "data.source":
+            raise _refusal(key, path)  # the replay holds what it has read
         changes += [override.input_line] * (values != before)
     return composition.Job(validate(values), path, changes, choices, None)
 

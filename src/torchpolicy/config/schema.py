@@ -24,6 +24,10 @@ def _sorted_points(points: Points) -> Points:
     return points
 
 
+def _as_points(value: Any) -> Any:
+    return value if isinstance(value, list) else [(0, value)]
+
+
 def _named_target(value: Any) -> Any:
     return {"_target_": value} if isinstance(value, str) else value
 
@@ -32,6 +36,9 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 SortedPoints = Annotated[
     list[tuple[NonNegativeFloat, float]], Field(min_length=1), AfterValidator(_sorted_points)
 ]
+Scheduled = Annotated[SortedPoints, BeforeValidator(_as_points)]
+Width = Annotated[PositiveInt, Field(le=16_384)]
+SAMPLING = "torchpolicy.exploration.sample"
 
 
 class Section(BaseModel):
@@ -49,6 +56,15 @@ class Target(Section):
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+    @property
+    def coefficients(self) -> dict[str, Points]:
+        """The arguments that are numbers or points, all as points."""
+        return {
+            name: [tuple(point) for point in value] if isinstance(value, list) else [(0, value)]
+            for name, value in self.options.items()
+            if isinstance(value, int | float | list) and not isinstance(value, bool)
+        }
 
 
 NamedTarget = Annotated[Target, BeforeValidator(_named_target)]
@@ -76,13 +92,14 @@ class EnvConfig(Section):
 
 class ModelConfig(Target):
     encoder: Literal["auto", "mlp", "cnn"] = "auto"
-    hidden: list[Annotated[PositiveInt, Field(le=16_384)]] = [64, 64]
+    hidden: list[Width] = [64, 64]
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
     normalize_observations: bool = True
     normalize_values: bool = True
     prev_action: bool = False
     prev_reward: bool = False
     init_log_std: float = 0.0
+    learn_std: bool = True
     distribution: NamedTarget | None = None
     core: Literal["lstm", "gru"] | None = None
     core_size: PositiveInt = Field(64, le=16_384)
@@ -90,19 +107,14 @@ class ModelConfig(Target):
 
 
 class LossConfig(Target):
-    algorithm: Literal["a3c", "a2c", "ppo", "bc"]
+    algorithm: Literal["a3c", "a2c", "ppo", "bc", "dyna"]
     gamma: Fraction = 1.0
     gae_lambda: Fraction = 1.0
     target_kl: PositiveFloat | None = None
-
-    @property
-    def coefficients(self) -> dict[str, Points]:
-        """The arguments that are numbers or points, all as points."""
-        return {
-            name: [tuple(point) for point in value] if isinstance(value, list) else [(0, value)]
-            for name, value in self.options.items()
-            if isinstance(value, int | float | list) and not isinstance(value, bool)
-        }
+    train_set_ratio: float = Field(1.0, gt=0, le=1)
+    predict_reward: bool = True
+    reward_function: NamedTarget | None = None
+    termination_function: NamedTarget | None = None
 
 
 class OptimizerConfig(Target):
@@ -120,31 +132,60 @@ class ScheduleConfig(Section):
         return anneal(self.kind, self.final_factor, step / total_steps)
 
 
-class ExplorationConfig(Section):
-    kind: Literal["sample", "epsilon_greedy", "random"]
+class ExplorationConfig(Target):
+    target: str = Field(SAMPLING, alias="_target_")
+
+
+class DynamicsConfig(Section):
+    every: PositiveInt
+    updates: PositiveInt
+    batch_size: PositiveInt = Field(le=65_536)
+    members: PositiveInt = Field(le=64)
+    elites: PositiveInt | None
+    hidden: list[Width]
+    objective: Literal["norm", "mse", "gaussian"]
+    optimizer: OptimizerConfig
+    grad_clip: PositiveFloat | None
+
+    def learning_rate(self, step: int) -> float:
+        return self.optimizer.lr
+
+
+class ImaginationConfig(Section):
+    iterations: NonNegativeInt
+    num_envs: PositiveInt = Field(le=65_536)
+    horizon: Scheduled
+    max_novelty: PositiveFloat | None
+    curiosity: NonNegativeFloat
 
 
 class DataConfig(Section):
     source: str | None
-    validation_ratio: float = Field(ge=0, lt=1)
-    patience: PositiveInt | None
-    actions: Literal["auto", "discrete", "continuous"]
+    validation_ratio: float = Field(0.0, ge=0, lt=1)
+    patience: PositiveInt | None = None
+    actions: Literal["auto", "discrete", "continuous"] = "auto"
 
 
 class FineTuneConfig(Section):
     critic_steps: NonNegativeInt | None
     min_std: PositiveFloat
+    trial_episodes: NonNegativeInt = 0
 
 
 class EvalConfig(Section):
     every: NonNegativeInt | None
-    episodes: PositiveInt
+    episodes: NonNegativeInt
     max_steps: PositiveInt
     video: bool
 
 
 class CheckpointConfig(Section):
     every: NonNegativeInt | None
+
+
+def is_cloning(values: dict[str, Any]) -> bool:
+    """`Config.clones`, for values that have not been parsed."""
+    return bool(values["loss"].get("algorithm") == "bc")
 
 
 class Config(Section):
@@ -160,7 +201,9 @@ class Config(Section):
     schedule: ScheduleConfig
     exploration: ExplorationConfig
     grad_clip: PositiveFloat | None
-    data: DataConfig | None = None  # only for cloning
+    data: DataConfig | None = None
+    dynamics: DynamicsConfig | None = None
+    imagination: ImaginationConfig | None = None
     fine_tune: FineTuneConfig | None
     rollout_length: PositiveInt = 1
     minibatch_size: PositiveInt | None = None
@@ -177,7 +220,15 @@ class Config(Section):
 
     @property
     def rollout_size(self) -> int:
-        return self.env.num_envs * self.rollout_length
+        return (self.imagination or self.env).num_envs * self.rollout_length
+
+    @property
+    def clones(self) -> bool:
+        return self.loss.algorithm == "bc"
+
+    @property
+    def has_dataset(self) -> bool:
+        return self.data is not None and bool(self.data.source)
 
     @property
     def minibatches(self) -> int:

@@ -6,22 +6,34 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from torchpolicy.config.schema import Config, ModelConfig, SortedPoints
+from torchpolicy.config.schema import (
+    SAMPLING,
+    Config,
+    ModelConfig,
+    SortedPoints,
+    Target,
+    is_cloning,
+)
 from torchpolicy.config.targets import check_arguments, is_built_in, locate
 from torchpolicy.errors import UserError, suggest
 
-_RL = ("a3c", "a2c", "ppo")
+_RL = ("dyna", "a3c", "a2c", "ppo")
+_ONLY_FOR_DYNA = ("train_set_ratio", "predict_reward", "reward_function", "termination_function")
 LOSSES_THAT_TAKE = {
     "workers": ("a3c",),
-    "epochs": ("bc", "a2c", "ppo"),
-    "minibatch_size": ("bc", "a2c", "ppo"),
+    "epochs": ("bc", "dyna", "a2c", "ppo"),
+    "minibatch_size": ("bc", "dyna", "a2c", "ppo"),
     "rollout_length": _RL,
-    "data": ("bc",),
+    "data": ("dyna", "bc"),
+    **{f"data.{key}": ("bc",) for key in ("validation_ratio", "patience", "actions")},
+    "dynamics": ("dyna",),
+    "imagination": ("dyna",),
     "loss.gamma": _RL,
     "loss.gae_lambda": _RL,
-    "loss.target_kl": ("ppo",),
+    "loss.target_kl": ("dyna", "ppo"),
+    **{f"loss.{key}": ("dyna",) for key in _ONLY_FOR_DYNA},
 }
-_REQUIRED = ("rollout_length", "data", "loss.gamma", "loss.gae_lambda")
+_REQUIRED = ("rollout_length", "data", "dynamics", "imagination", "loss.gamma", "loss.gae_lambda")
 _POINTS: TypeAdapter[Any] = TypeAdapter(SortedPoints)
 
 
@@ -34,11 +46,13 @@ def parse(values: dict[str, Any]) -> Config:
 
 def validate(values: dict[str, Any]) -> Config:
     """`parse`, and then what only a run needs: a loss that imports, and keys that fit together."""
-    if values.get("data") and values.get("epochs") is None:  # to be set from the dataset's size
+    if is_cloning(values) and values.get("epochs") is None:  # to be set from the dataset's size
         values = {key: value for key, value in values.items() if key != "epochs"}
     config = parse(values)
-    _check_loss(config)
+    _check_function("loss", config.loss)
     _check_combinations(config)
+    if config.loss.algorithm == "dyna":
+        _check_dyna(config)
     if is_built_in(config.model) and config.model.options:
         name = next(iter(config.model.options))
         raise UserError(f"model.{name} is not a key.\n{suggest(name, ModelConfig.model_fields)}")
@@ -73,50 +87,85 @@ def _key_path(location: tuple[int | str, ...], values: Any, missing: bool) -> li
     return path
 
 
-def _check_loss(config: Config) -> None:
-    function = locate("loss", config.loss)
-    check_arguments("loss", config.loss, function, given=2)
+def _check_function(key: str, section: Target) -> None:
+    """A loss or an exploration: its arguments after the first two are the section's other keys."""
+    function = locate(key, section)
+    check_arguments(key, section, function, given=2)
     parameters = inspect.signature(function).parameters
-    for name, value in config.loss.options.items():
+    for name, value in section.options.items():
         kind = parameters[name].annotation if name in parameters else None
         if kind is bool and not isinstance(value, bool):
-            raise UserError(f"loss.{name}={value} is not possible: use true or false.")
+            raise UserError(f"{key}.{name}={value} is not possible: use true or false.")
         is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        if getattr(kind, "__name__", None) == "Tensor" or is_number or isinstance(value, list):
+        wants_number = getattr(kind, "__name__", None) in ("Tensor", "float")
+        if wants_number or is_number or isinstance(value, list):
             try:
                 _POINTS.validate_python([(0, value)] if is_number else value)
             except ValidationError:
                 raise UserError(
-                    f"loss.{name}={value} is not possible: give a number, or (step, value) points "
+                    f"{key}.{name}={value} is not possible: give a number, or (step, value) points "
                     "with increasing steps, such as [[0,0.01],[100000,0]]."
                 ) from None
-    for name, points in config.loss.coefficients.items():
-        lowest = 0 if is_built_in(config.loss) else -math.inf
+    for name, points in section.coefficients.items():
+        lowest = 0 if is_built_in(section) else -math.inf
         if not all(isinstance(v, int | float) and lowest <= v < math.inf for _, v in points):
             kind = "finite and not negative" if lowest == 0 else "finite"
-            raise UserError(f"loss.{name}={config.loss.options[name]} must be {kind}.")
+            raise UserError(f"{key}.{name}={section.options[name]} must be {kind}.")
+
+
+def _check_dyna(config: Config) -> None:
+    loss, dynamics, imagination = config.loss, config.dynamics, config.imagination
+    assert dynamics is not None and imagination is not None
+    _check_function("exploration", config.exploration)
+    if any(value > 1 for _, value in config.exploration.coefficients.get("epsilon", ())):
+        raise UserError("exploration.epsilon is a probability, so it must be at most 1.")
+    if not loss.predict_reward and loss.reward_function is None:
+        raise UserError(
+            "loss.predict_reward=false needs a reward function.\n"
+            "Add loss.reward_function=MODULE.NAME, which takes (obs, action, next_obs)."
+        )
+    if loss.predict_reward and loss.reward_function is not None:
+        raise UserError(
+            "loss.reward_function has no effect while the model predicts the reward.\n"
+            "Add loss.predict_reward=false."
+        )
+    for name in ("reward_function", "termination_function"):
+        if (target := getattr(loss, name)) is not None:
+            function = locate(f"loss.{name}", target)
+            try:
+                inspect.signature(function).bind("obs", "action", "next_obs", **target.options)
+            except TypeError as error:
+                raise UserError(
+                    f"{target.target} must take (obs, action, next_obs): {error}."
+                ) from None
+    if (dynamics.elites or 0) > dynamics.members:
+        raise UserError(f"dynamics.elites must be at most dynamics.members={dynamics.members}.")
+    if any(not 1 <= steps < math.inf for _, steps in imagination.horizon):
+        raise UserError("imagination.horizon must be at least 1.")
 
 
 def _check_combinations(config: Config) -> None:
     algorithm, given = config.loss.algorithm, config.model_fields_set
     given = given | {f"loss.{key}" for key in config.loss.model_fields_set}
+    given |= {f"data.{key}" for key in config.data.model_fields_set} if config.data else set()
     given -= {"loss.target_kl"} if config.loss.target_kl is None else set()
     for key, losses in LOSSES_THAT_TAKE.items():
         if key in given and algorithm not in losses:
             raise no_effect(key, algorithm)
         if key in _REQUIRED and key not in given and algorithm in losses:
             raise UserError(f"loss={algorithm} needs {key}.\nAdd +{key}=VALUE.")
-    if config.data is not None and not config.data.source:
+    if config.clones and not config.has_dataset:
         raise UserError(
             "loss=bc needs demonstrations: add data.source=, with a Minari id or folder or a .npz "
             "file.\nTo make some from a trained run: "
             "torchpolicy record RUN --dataset mine/demo-v0 --episodes 25"
         )
-    if config.exploration.kind != "sample" and algorithm == "bc":
+    if config.exploration.target != SAMPLING and config.clones:
         raise UserError("exploration has no effect with loss=bc, which takes no env steps.")
-    if config.exploration.kind != "sample":
+    if config.exploration.target != SAMPLING and algorithm != "dyna":
+        name = config.exploration.target.rpartition(".")[2]
         raise UserError(
-            f"exploration={config.exploration.kind} cannot work with loss={algorithm}, which must "
+            f"exploration={name} cannot work with loss={algorithm}, which must "
             "learn from its own samples.\nUse exploration=sample, and raise loss.entropy_coeff."
         )
     schedule = config.schedule
@@ -129,7 +178,7 @@ def _check_combinations(config: Config) -> None:
         for key in {"core_size", "sequence_length"} & config.model.model_fields_set:
             raise UserError(f"model.{key} needs a recurrent model. Add model=lstm or model=gru.")
     length = config.model.sequence_length
-    if length and config.data is None and config.rollout_length % length:
+    if length and not config.clones and config.rollout_length % length:
         raise UserError(
             f"model.sequence_length={length} must divide rollout_length={config.rollout_length}."
         )

@@ -30,21 +30,28 @@ def check_shapes(dataset: Dataset, env: Spaces, owner: str) -> None:
 
 def conform(dataset: Dataset, env: Spaces) -> None:
     """Leaves the dataset with exactly the spaces' arrays, in their shapes and all legal."""
-    for name, arrays, space in _groups(dataset, env):
+    steps, groups = np.arange(len(dataset)), _groups(dataset, env)
+    if dataset.final_observations is not None:
+        groups.append(
+            (f"the final {dataset.names[0]}", dataset.final_observations, env.observation)
+        )
+    for name, arrays, space in groups:
+        if arrays is dataset.final_observations:
+            steps = np.flatnonzero(np.roll(dataset.episode_start, -1))
         leaves = Leaves("", space)
         for key in arrays.keys() - leaves.keys():
             del arrays[key]
         for key, leaf in leaves.items():
-            array = arrays[key].reshape(len(dataset), *leaf.shape)
+            array = arrays[key].reshape(len(steps), *leaf.shape)
             step = max(1, CHUNK_BYTES // max(array[0].nbytes, 1))
             for first in range(0, len(array), step):
                 chunk = array[first : first + step]
                 if (wrong := _illegal(chunk, leaf, arrays is dataset.actions)).any():
                     where = tuple(np.argwhere(wrong)[0])
                     value = "NaN" if np.isnan(chunk[where]) else chunk[where]
+                    place = dataset.place(steps[first + where[0]])
                     raise UserError(
-                        f"{name}{key} holds {value} in {dataset.place(first + where[0])}, which "
-                        f"is not in {leaf.space}.\nCorrect or drop that row, and check env.id."
+                        f"{name}{key} holds {value} in {place}, which is not in {leaf.space}.\nCorrect or drop that row, and check env.id."
                     )
             # Floats are never widened: the network does that, one minibatch at a time.
             narrower = array.dtype.kind == leaf.dtype.kind == "f" and array.itemsize <= 4
@@ -56,7 +63,7 @@ def _illegal(chunk: np.ndarray, leaf: Leaf, is_action: bool) -> np.ndarray:
     wrong: np.ndarray = ~np.isfinite(chunk)
     if leaf.dtype.kind != "f" and chunk.dtype.kind == "f":
         wrong |= chunk != chunk.round()
-    if not isinstance(leaf.space, spaces.Box):
+    if not leaf.is_box:
         counts, low = (array.reshape(leaf.shape) for array in categories(leaf.space))
         return wrong | (chunk < low) | (chunk >= low + counts)
     if is_action:

@@ -24,6 +24,9 @@ class Dataset:
     rewards: np.ndarray | None = None
     masks: np.ndarray | None = None
     marks_episodes: bool = True
+    terminated: np.ndarray | None = None
+    final_observations: Arrays | None = None  # one for each episode, after its last action
+    unclear_endings: str | None = None  # the name of flags that may include time limits
     spaces: Spaces | None = None  # if the dataset names them
     env: dict[str, Any] | None = None  # likewise, as values of the `env` config
     names: tuple[str, str] = ("observations", "actions")  # what the file calls them

@@ -62,6 +62,8 @@ def _read(stored: Any, source: str) -> Dataset:
     row_bytes = sum(x.nbytes for group in groups for x in group.zeros(1).values())
     check_size(source, total * row_bytes)
     dataset = Dataset({}, {}, np.zeros(total, bool), np.zeros(total, np.float32), spaces=spaces)
+    dataset.terminated = np.zeros(total, bool)
+    finals: dict[str, list[np.ndarray]] = {key: [] for key in groups[0]}
     masks, row = [], 0
     for episode in stored.iterate_episodes():
         steps = len(episode.rewards)
@@ -80,17 +82,22 @@ def _read(stored: Any, source: str) -> Dataset:
                 if not np.can_cast(values.dtype, arrays[key].dtype):
                     arrays[key] = arrays[key].astype(np.result_type(arrays[key], values))
                 arrays[key][row : row + steps] = values[:steps]
+                if len(values) > steps > 0:
+                    finals[key].append(values[steps].copy())
         mask = (episode.infos or {}).get(MASK)
         # With only T entries, an episode's infos follow its actions and lack the first mask.
         if isinstance(mask, np.ndarray) and len(mask) == steps + 1:
             masks.append(mask[:steps].astype(bool))
         assert dataset.rewards is not None
         dataset.rewards[row : row + steps] = np.ravel(episode.rewards)
+        dataset.terminated[row : row + steps] = np.ravel(episode.terminations)
         dataset.episode_start[row : row + min(steps, 1)] = True
         row += steps
     if row != total:
         raise ValueError(f"it has {row} of its {total} steps")
     dataset.masks = np.concatenate(masks) if sum(map(len, masks)) == total else None
+    if all(len(rows) == dataset.episode_start.sum() for rows in finals.values()):
+        dataset.final_observations = {key: np.stack(rows) for key, rows in finals.items()}
     metadata = stored.storage.metadata
     if _OWN_ENV in metadata:
         dataset.env = json.loads(metadata[_OWN_ENV])

@@ -15,6 +15,7 @@ from torchpolicy.spaces.leaves import Arrays, Leaves
 
 _NAMES = {
     "observations": ("observations", "obs", "observation", "states"),
+    "next_observations": ("next_observations", "next_obs", "next_observation", "next_states"),
     "actions": ("actions", "acts", "action"),
     "rewards": ("rewards", "rews", "reward"),
     "terminals": ("terminals", "terminations", "terminated", "terminal", "dones", "done"),
@@ -25,8 +26,10 @@ _NAMES = {
 _ONE_NUMBER_A_STEP = ("rewards", "terminals", "timeouts", "episode_starts")
 
 
-def read_npz(path: Path, observation_space: spaces.Space | None) -> Dataset:
-    found, names = _load(path)
+def read_npz(path: Path, observation_space: spaces.Space | None, finals: bool = False) -> Dataset:
+    """With `finals`, it also looks for the observation that follows each episode."""
+    found, names = _load(path, skipped=None if finals else "next_observations")
+    following = found.get("next_observations", {})
     observations, actions = found["observations"], found["actions"]
     columns = {role: found[role][""] for role in _ONE_NUMBER_A_STEP if "" in found.get(role, {})}
     masks = {"": found["action_mask"][""]} if "" in found.get("action_mask", {}) else {}
@@ -38,7 +41,8 @@ def read_npz(path: Path, observation_space: spaces.Space | None) -> Dataset:
             del columns["rewards"]  # each episode's return
         for role in columns.keys() & {"terminals", "timeouts"}:
             _refuse_padding(names[role], columns[role])
-        for role, group in (("observations", observations), ("actions", actions), ("mask", masks)):
+        groups = {"observations": observations, "actions": actions, "next_observations": following}
+        for role, group in (groups | {"mask": masks}).items():
             for key, array in group.items():
                 group[key] = _join_episodes(names.get(role, role) + key, array, first_action)
         columns = {k: _join_episodes(names[k], x, first_action) for k, x in columns.items()}
@@ -57,11 +61,16 @@ def read_npz(path: Path, observation_space: spaces.Space | None) -> Dataset:
         starts[1:] |= columns[role][:-1]
         marked |= bool(columns[role].any())
 
+    last = _final_rows(observations, following, starts, names) if finals else None
     for role, group in (("observations", observations), ("action_mask", masks)):
         for key, array in group.items():
             group[key] = _without_final_rows(names[role] + key, array, starts)
     if masks and (fault := first_non_finite(names["action_mask"], masks[""])):
         raise UserError(f"{fault.name} holds {fault.what} in row {fault.row}; it must be 0 or 1.")
+    terminated, unclear = columns.get("terminals"), None
+    if terminated is not None and names["terminals"].startswith("done"):
+        unclear = None if "timeouts" in columns or not terminated.any() else names["terminals"]
+        terminated = terminated & ~columns.get("timeouts", np.zeros(rows, bool))
     return Dataset(
         observations,
         actions,
@@ -69,11 +78,14 @@ def read_npz(path: Path, observation_space: spaces.Space | None) -> Dataset:
         columns.get("rewards"),
         masks.get(""),
         marks_episodes=marked,
+        terminated=terminated,
+        final_observations=last,
+        unclear_endings=unclear,
         names=(names["observations"], names["actions"]),
     )
 
 
-def _load(path: Path) -> tuple[dict[str, Arrays], dict[str, str]]:
+def _load(path: Path, skipped: str | None) -> tuple[dict[str, Arrays], dict[str, str]]:
     """The arrays of each role by path, and the file's name for each role. Others are not read."""
     try:
         with NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as file:
@@ -82,7 +94,7 @@ def _load(path: Path) -> tuple[dict[str, Arrays], dict[str, str]]:
             names = {
                 role: next(name for name in aliases if name in stems)
                 for role, aliases in _NAMES.items()
-                if stems & set(aliases)
+                if stems & set(aliases) and role != skipped
             }
             for role in ("observations", "actions"):
                 if role not in names:
@@ -176,6 +188,23 @@ def _column(name: str, array: np.ndarray, rows: int, role: str) -> np.ndarray:
             f"{name} holds {array[good.argmin()]} in row {good.argmin()}; it must be {wanted}."
         )
     return array.astype(np.float32 if role == "rewards" else bool)
+
+
+def _final_rows(
+    observations: Arrays, following: Arrays, starts: np.ndarray, names: dict[str, str]
+) -> Arrays | None:
+    ends = np.flatnonzero(np.roll(starts, -1))
+    if following:
+        wanted = {key: (len(starts), *x.shape[1:]) for key, x in observations.items()}
+        if {key: x.shape for key, x in following.items()} != wanted:
+            raise UserError(
+                f"{names['next_observations']} must be shaped like {names['observations']}, with "
+                f"one row for each of {len(starts)} actions."
+            )
+        return {key: array[ends] for key, array in following.items()}
+    if any(len(array) != len(starts) + len(ends) for array in observations.values()):
+        return None
+    return {key: array[ends + np.arange(len(ends)) + 1] for key, array in observations.items()}
 
 
 def _without_final_rows(name: str, array: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -51,6 +51,7 @@ class BatchedEnv(ABC):
         self._steps, self._started = 0, np.zeros(num_envs, np.int64)
         self._returns = np.zeros(num_envs)
         self._flags_set = True
+        self.replayed_steps = 0  # spent by `load_state`
 
     @abstractmethod
     def _reset(self, seeds: Sequence[int]) -> None:

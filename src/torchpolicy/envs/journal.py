@@ -18,7 +18,9 @@ LONGEST = 200_000  # an episode that lasts longer is not replayed
 
 
 class Journal:
-    def __init__(self, actions: Leaves, envs: list[gymnasium.Env]) -> None:
+    def __init__(self, actions: Leaves, envs: list[gymnasium.Env], dear_steps: bool) -> None:
+        """With `dear_steps`, only the episode in progress is ever replayed."""
+        self._span = 1 if dear_steps else SPAN
         self._leaves, self._envs = list(actions.values()), envs
         self._bytes = [bytearray() for _ in self._leaves]  # [steps, envs, *shape] of each leaf
         self._first = self._now = 0  # the steps that those bytes cover
@@ -38,7 +40,7 @@ class Journal:
 
     def episode_ends(self, row: int) -> None:
         """Call just before the env's reset."""
-        if self._now - self._origins[row] >= SPAN:
+        if self._now - self._origins[row] >= self._span:
             self._origins[row], self._random_states[row] = self._now, self._random_state(row)
 
     def rewind(self, row: int) -> bool:

@@ -19,8 +19,10 @@ from torchpolicy.errors import UserError
 class EnvSource:
     """Can be sent to another process, and opened there."""
 
-    def __init__(self, config: EnvConfig, make: Callable[[], Any] | None = None) -> None:
-        self.config = config
+    def __init__(
+        self, config: EnvConfig, make: Callable[[], Any] | None = None, dear_steps: bool = False
+    ) -> None:
+        self.config, self._dear_steps = config, dear_steps
         if make is None and config.id is None:
             raise UserError(
                 "this run's env came from Python, so it has no id.\n"
@@ -38,7 +40,9 @@ class EnvSource:
         seeds = [seed_of(row) for row in range(count)]
         env: BatchedEnv
         if config.backend == "async":
-            env = SubprocessEnvs(name, self.factory, seeds, config.action_masks, config.log_info)
+            env = SubprocessEnvs(
+                name, self.factory, seeds, config.action_masks, config.log_info, self._dear_steps
+            )
         elif isinstance(first := self.factory(), VectorEnv):
             seeds = [seed_of(row) for row in range(first.num_envs)]
             env = VectorEnvs(name, first, seeds, config.action_masks)
@@ -47,6 +51,6 @@ class EnvSource:
             if len({id(each.unwrapped) for each in envs}) < count:
                 raise UserError("env= returned the same env twice. Make a new one on each call.")
             name = config.id or type(first.unwrapped).__name__
-            env = SyncEnvs(name, envs, seeds, config.action_masks)
+            env = SyncEnvs(name, envs, seeds, config.action_masks, self._dear_steps)
         env.check()
         return env

@@ -27,13 +27,14 @@ class SubprocessEnvs(BatchedEnv):
         seeds: Sequence[int],
         use_masks: bool,
         info_keys: list[str],
+        dear_steps: bool,
     ) -> None:
         if len(seeds) > MAX_PROCESSES:
             raise UserError(f"env.backend=async allows env.num_envs up to {MAX_PROCESSES}.")
         self._children: list[Child] = []
         try:
             for row, seed in enumerate(seeds):
-                serve = partial(_serve, name, make, seed, use_masks, info_keys)
+                serve = partial(_serve, name, make, seed, use_masks, info_keys, dear_steps)
                 self._children.append(Child(f"the process of {name} (env {row})", serve))
             spaces, *_ = [child.receive() for child in self._children]
             super().__init__(name, spaces, len(seeds), use_masks)
@@ -73,7 +74,10 @@ class SubprocessEnvs(BatchedEnv):
         return None if None in snapshots else snapshots
 
     def _restore(self, snapshot: Any) -> bool:
-        return all(self._call("_restore", {row: (each,) for row, each in enumerate(snapshot)}))
+        restored = self._call("_restore", {row: (each,) for row, each in enumerate(snapshot)})
+        counts = self._call("__getattribute__", dict.fromkeys(self.active, ("replayed_steps",)))
+        self.replayed_steps = sum(counts)
+        return all(restored)
 
     def close(self) -> None:
         for child in self._children:
@@ -88,6 +92,7 @@ def _serve(
     seed: int,
     use_masks: bool,
     info_keys: list[str],
+    dear_steps: bool,
     connection: Connection,
 ) -> None:
     # A scheduler signals every process of a job, and the parent needs this env to save the run.
@@ -95,7 +100,7 @@ def _serve(
     seed_globals(seed)
     if not isinstance(single := make(), gymnasium.Env):
         raise UserError("env.backend=async needs single envs, not a vector env. Remove it.")
-    env = SyncEnvs(name, [single], [seed], use_masks)
+    env = SyncEnvs(name, [single], [seed], use_masks, dear_steps)
     shown = [key for key in env.frame if key in env.obs or key == MASK]
     try:
         connection.send(env.spaces)

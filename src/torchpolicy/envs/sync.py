@@ -15,9 +15,14 @@ from torchpolicy.spaces.masks import MASK
 
 class SyncEnvs(BatchedEnv):
     def __init__(
-        self, name: str, envs: list[gymnasium.Env], seeds: Sequence[int], use_masks: bool
+        self,
+        name: str,
+        envs: list[gymnasium.Env],
+        seeds: Sequence[int],
+        use_masks: bool,
+        dear_steps: bool = False,
     ) -> None:
-        self.envs = envs
+        self.envs, self._dear_steps = envs, dear_steps
         first = envs[0]
         for env in envs:
             if (env.observation_space, env.action_space) != (
@@ -43,7 +48,7 @@ class SyncEnvs(BatchedEnv):
         return start
 
     def _start(self, starts: list[tuple[Any, dict[str, Any]]]) -> None:
-        self._journal = Journal(self.actions, self.envs)
+        self._journal = Journal(self.actions, self.envs, self._dear_steps)
         for row, (obs, info) in enumerate(starts):
             self._check_shapes(obs)
             self._show(row, obs, info)
@@ -151,6 +156,7 @@ class SyncEnvs(BatchedEnv):
                 if self._journal.rewind(row):
                     self._show(row, *env.reset())
                 for actions in self._journal.actions(row):
+                    self.replayed_steps += 1
                     obs, reward, terminated, truncated, info = env.step(self._unbatch(actions)[0])
                     if terminated or truncated:
                         obs, info = env.reset()

@@ -14,7 +14,8 @@ from torch import nn
 
 from torchpolicy.fastpath import inductor
 from torchpolicy.fastpath.replay import fits, replay
-from torchpolicy.fastpath.tracing import Function, Tensors, Trace, UntraceableError, trace
+from torchpolicy.fastpath.tracing import Function, Trace, UntraceableError, trace
+from torchpolicy.spaces.leaves import Tensors
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-Tensors = dict[str, Tensor]
+from torchpolicy.spaces.leaves import Tensors
+
 Function = Callable[[Tensors], Tensors]
 
 aten = torch.ops.aten

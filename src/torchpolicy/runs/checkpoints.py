@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 
+from torchpolicy.config.schema import is_cloning
 from torchpolicy.errors import UserError
 from torchpolicy.runs.files import write_atomically
 
@@ -44,7 +45,7 @@ def find(path: Path, which: str = "latest") -> Path:
 def load(path: Path, which: str | None = None) -> dict[str, Any]:
     """By default a run's latest checkpoint; for behaviour cloning, its best."""
     state = read(find(path, which or "latest"))
-    cloned = which is None and "training" in state and state["config"].get("data")
+    cloned = which is None and "training" in state and is_cloning(state["config"])
     return read(find(path, "best")) if cloned and path.expanduser().is_dir() else state
 
 

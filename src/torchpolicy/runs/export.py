@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from torchpolicy.errors import UserError, missing_extra
@@ -137,7 +136,7 @@ def _random_values(leaves: Leaves, rng: np.random.Generator, rows: int) -> Array
     arrays = leaves.zeros(rows)
     for name, leaf in leaves.items():
         shape = arrays[name].shape
-        if isinstance(leaf.space, spaces.Box):
+        if leaf.is_box:
             low, high = (x.astype(float).clip(-1e3, 1e3) for x in (leaf.space.low, leaf.space.high))
             arrays[name][...] = rng.uniform(low, high + (leaf.dtype.kind != "f") * 0.99, shape)
         else:

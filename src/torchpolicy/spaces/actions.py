@@ -14,9 +14,7 @@ from torchpolicy.spaces.distributions import (
     Categorical,
     Distribution,
 )
-from torchpolicy.spaces.leaves import Arrays, Leaves
-
-Tensors = dict[str, Tensor]
+from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors
 
 
 class ActionDistribution(nn.Module):
@@ -27,9 +25,7 @@ class ActionDistribution(nn.Module):
     ) -> None:
         super().__init__()
         self._parts = {
-            suffix: continuous(leaf.space)
-            if isinstance(leaf.space, spaces.Box)
-            else Categorical(leaf.space)
+            suffix: continuous(leaf.space) if leaf.is_box else Categorical(leaf.space)
             for suffix, leaf in Leaves("", space).items()
         }
         self.parts = nn.ModuleList(self._parts.values())
@@ -63,6 +59,18 @@ class ActionDistribution(nn.Module):
             noise = inputs.get(f"noise{suffix}")
             sample = part.mode(share) if noise is None else part.sample(share, noise)
             chosen[f"sample{suffix}"] = sample
+            chosen[f"action{suffix}"] = part.to_env(sample)
+        return chosen
+
+    def uniform(self, outputs: Tensor, rng: np.random.Generator) -> Tensors:
+        """Actions drawn evenly from those that `outputs` has not masked."""
+        chosen = {}
+        for suffix, part, share in self._split(outputs):
+            if isinstance(part, BoxDistribution):
+                sample = torch.from_numpy(rng.uniform(-1, 1, (len(share), part.size)))
+            else:
+                noise = torch.from_numpy(part.noise(rng, share.shape[:1]))
+                sample = part.sample(share * (share <= MASKED_LOGIT), noise)
             chosen[f"action{suffix}"] = part.to_env(sample)
         return chosen
 

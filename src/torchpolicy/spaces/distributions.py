@@ -59,7 +59,7 @@ class Categorical(Distribution):
         check_category_count(space)
         counts, starts = categories(space)
         self.num_outputs = int(counts.sum())
-        self._shape, self._dtype = space.shape or (), _torch_dtype(space.dtype)
+        self._shape, self._dtype = space.shape or (), torch_dtype(space.dtype)
         self._table = (len(counts), int(counts.max()))
         padding = np.arange(counts.max()) >= counts[:, None]
         self._ragged, self._shifted = bool(padding.any()), bool(starts.any())
@@ -87,6 +87,9 @@ class Categorical(Distribution):
         chosen = self._logits(outputs).log_softmax(-1).gather(-1, sample.unsqueeze(-1))
         return chosen.sum((1, 2)) if self._table[0] > 1 else chosen.reshape(-1)
 
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return self._logits(outputs).softmax(-1).flatten(1)
+
     def entropy(self, outputs: Tensor) -> Tensor:
         log_probs = self._logits(outputs).log_softmax(-1)
         # Clamped, or the huge log of a masked action could overflow in the backward pass.
@@ -111,7 +114,7 @@ class BoxDistribution(Distribution):
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
         self.size = math.prod(space.shape)
-        self._shape, self._dtype = space.shape, _torch_dtype(space.dtype)
+        self._shape, self._dtype = space.shape, torch_dtype(space.dtype)
         low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
         # Envs often write "unbounded" as the largest number of their type.
         has_low, has_high = low > -1e18, high < 1e18
@@ -139,12 +142,12 @@ class BoxDistribution(Distribution):
 
 
 class Gaussian(BoxDistribution):
-    """Diagonal, with a learned standard deviation that does not depend on the observation."""
+    """Diagonal, with a standard deviation that does not depend on the observation."""
 
-    def __init__(self, space: spaces.Box, init_log_std: float = 0.0) -> None:
+    def __init__(self, space: spaces.Box, init_log_std: float = 0.0, learns: bool = True) -> None:
         super().__init__(space)
         self.num_outputs = self.size
-        self.log_std = nn.Parameter(torch.full((self.size,), float(init_log_std)))
+        self.log_std = nn.Parameter(torch.full((self.size,), float(init_log_std)), learns)
 
     def _log_std(self) -> Tensor:
         return self.log_std.clamp(*LOG_STD_RANGE)
@@ -168,5 +171,5 @@ class Gaussian(BoxDistribution):
         return total.expand(outputs.shape[0])
 
 
-def _torch_dtype(dtype: np.dtype | None) -> torch.dtype:
+def torch_dtype(dtype: np.dtype | None) -> torch.dtype:
     return torch.from_numpy(np.empty(0, dtype)).dtype

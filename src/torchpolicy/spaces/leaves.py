@@ -1,14 +1,18 @@
 """A nested space as a flat set of named leaves: `obs`, or `obs.arm.0`, `obs.camera` and so on."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from torchpolicy.errors import UserError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Arrays = dict[str, np.ndarray]
+Tensors = dict[str, "Tensor"]
 LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -25,6 +29,10 @@ class Leaf(NamedTuple):
     space: Any
     shape: tuple[int, ...]
     dtype: np.dtype  # as stored: the space's own, unless torch cannot index it
+
+    @property
+    def is_box(self) -> bool:
+        return isinstance(self.space, spaces.Box)
 
     def pick(self, value: Any) -> Any:
         for key in self.path:
@@ -55,6 +63,13 @@ class Leaves(dict[str, Leaf]):
     def nest(self, values: Mapping[str, Any]) -> Any:
         """Puts one value per leaf back into the shape of the space."""
         return _nest(self.space, (values[name] for name in self))
+
+
+def as_tensors(arrays: Mapping[str, np.ndarray]) -> Tensors:
+    """Views of the same memory."""
+    import torch  # not sooner: an env's own process never needs it
+
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def categories(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:

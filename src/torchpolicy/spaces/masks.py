@@ -15,9 +15,7 @@ MASK = "action_mask"
 class MaskLayout:
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         self._actions = Leaves("action", action_space)
-        self._discrete = [
-            leaf for leaf in self._actions.values() if not isinstance(leaf.space, spaces.Box)
-        ]
+        self._discrete = [leaf for leaf in self._actions.values() if not leaf.is_box]
         counts = [count for leaf in self._discrete for count in categories(leaf.space)[0]]
         self.size = int(sum(counts))
         self._starts = np.cumsum([0, *counts[:-1]])

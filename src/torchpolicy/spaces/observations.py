@@ -68,7 +68,7 @@ class Image(Preprocessor):
         self._channels_last = _channels_last(leaf.shape)
         height, width = _height_and_width(leaf.shape)
         self.shape = (math.prod(leaf.shape) // (height * width), height, width)
-        is_box = isinstance(leaf.space, spaces.Box)
+        is_box = leaf.is_box
         low, high = (
             (float(leaf.space.low.min()), float(leaf.space.high.max())) if is_box else (0, 1)
         )
@@ -88,7 +88,7 @@ def preprocessor(leaf: Leaf, config: ModelConfig) -> Preprocessor:
     if _is_image(leaf, config.encoder):
         # Convolutions run a third faster on channels-last memory, but it would break `.view`.
         return Image(leaf, torch.channels_last if is_built_in(config) else torch.contiguous_format)
-    return Vector(leaf, config.normalize_observations and isinstance(leaf.space, spaces.Box))
+    return Vector(leaf, config.normalize_observations and leaf.is_box)
 
 
 def check_category_count(space: spaces.Space) -> None:

@@ -5,7 +5,6 @@ from typing import Protocol
 
 from torch import Tensor
 
-from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs.metrics import Tally
 from torchpolicy.training.collector import Collector
 from torchpolicy.training.signals import StopRequest
@@ -25,14 +24,13 @@ class ParameterServer(Protocol):
 
 
 def work(
-    policy: TorchPolicy,
     collector: Collector,
     server: ParameterServer,
     send: Callable[[dict[str, tuple[float, int]]], None],
     report_due: Callable[[int], bool],
 ) -> None:
     tally, never = Tally(), StopRequest()
-    tags = (*policy.objective.statistics, "grad/global_norm", "a3c/staleness")
+    tags = (*collector.minibatches.tags, "a3c/staleness")
 
     def report() -> None:
         if tally.rows:

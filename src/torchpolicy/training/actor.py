@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-import torch
-
 from torchpolicy.envs.base import BatchedEnv, Episode
 from torchpolicy.fastpath import Mode, Program
 from torchpolicy.policy import TorchPolicy
-from torchpolicy.spaces.leaves import Arrays
+from torchpolicy.spaces.leaves import Arrays, as_tensors
 
 
 class Actor:
@@ -50,8 +48,3 @@ class Actor:
         for state, following in self._carried:
             state[...] = following
         return episodes
-
-
-def as_tensors(arrays: Arrays) -> dict[str, torch.Tensor]:
-    """Views of the same memory."""
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}

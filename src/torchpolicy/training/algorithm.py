@@ -1,10 +1,16 @@
 """What the loop needs of an algorithm."""
 
+import random
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
+import torch
+
+from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.fastpath import Mode
+from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.spaces.leaves import Arrays
 
 
@@ -15,6 +21,12 @@ class Algorithm(ABC):
     steps: int
     updates: int  # optimizer steps
     mode: Mode  # how its updates really run
+    replayed_steps = 0  # real ones that `load_state` spent on bringing the envs back
+
+    @property
+    def busy(self) -> bool:
+        """It has yet to learn from its last steps, so it may be saved but not judged."""
+        return False
 
     @property
     def best_weights(self) -> Arrays | None:
@@ -44,6 +56,10 @@ class Algorithm(ABC):
     def finish(self) -> None:  # noqa: B027 - optional
         """Ends any training that goes on between calls of `advance`."""
 
+    def salvage(self) -> bool:
+        """After an error: whether what it has now is worth saving."""
+        return False
+
     @abstractmethod
     def state(self) -> dict[str, Any]: ...
 
@@ -53,3 +69,21 @@ class Algorithm(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def _restore_randomness(
+        self, state: dict[str, Any], lost: BatchedEnv | None, seed: int
+    ) -> str | None:
+        """Ends a `load_state`. An env that could not be brought back starts new episodes."""
+        torch.set_rng_state(torch.tensor(state["torch"]))
+        np.random.set_state(state["numpy"])
+        version, internal, gauss = state["python"]
+        random.setstate((version, tuple(internal), gauss))
+        if lost is None:
+            return None
+        lost.reset([derive_seed(seed, Stream.ENVS, self.steps, i) for i in range(lost.num_envs)])
+        return f"{lost.name} could not be brought back to where it was"
+
+
+def global_random_state() -> dict[str, Any]:
+    numpy = np.random.get_state(legacy=False)
+    return {"torch": torch.get_rng_state(), "numpy": numpy, "python": random.getstate()}

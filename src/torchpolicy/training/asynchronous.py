@@ -94,6 +94,10 @@ class Asynchronous(Algorithm):
             self._receive(timeout=0.1)
         self._kill()
 
+    def salvage(self) -> bool:
+        self.close()
+        return True  # a failed worker leaves the weights whole
+
     def state(self) -> dict[str, Any]:
         return {}
 
@@ -132,7 +136,7 @@ def _worker(
         while not (shared.counters.pause_at or shared.counters.finished):
             time.sleep(0.001)
         reports = cadence.of_logs(policy.config, server.timestep)
-        work(policy, collector, server, connection.send, reports.passed)
+        work(collector, server, connection.send, reports.passed)
     finally:
         collector.env.close()
     connection.send(None)

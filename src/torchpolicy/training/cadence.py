@@ -45,5 +45,10 @@ def of_checkpoints(config: Config, last: int) -> Every:
     return Every(_share(config, 10), last, seconds=300)
 
 
+def of_trials(config: Config, last: int) -> Every:
+    tries = config.fine_tune is not None and config.fine_tune.trial_episodes
+    return Every(_share(config, 20) if tries else 0, last)
+
+
 def _share(config: Config, parts: int) -> int:
     return -(-config.total_steps // parts)

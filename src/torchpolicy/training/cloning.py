@@ -18,9 +18,8 @@ from torchpolicy.errors import UserError
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs.metrics import Tally, means
 from torchpolicy.seeding import Stream, derive_seed
-from torchpolicy.spaces.leaves import Arrays
+from torchpolicy.spaces.leaves import Arrays, as_tensors
 from torchpolicy.training import demonstrations, plan
-from torchpolicy.training.actor import as_tensors
 from torchpolicy.training.algorithm import Algorithm
 from torchpolicy.training.gradients import Gradients, near_equal_parts
 

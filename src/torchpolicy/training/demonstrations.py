@@ -10,10 +10,9 @@ from torchpolicy.data.dataset import Dataset
 from torchpolicy.data.splitting import rows_of
 from torchpolicy.errors import UserError
 from torchpolicy.network import Network
-from torchpolicy.spaces.actions import Tensors
 from torchpolicy.spaces.distributions import MASKED_LOGIT
+from torchpolicy.spaces.leaves import Tensors, as_tensors
 from torchpolicy.spaces.masks import MASK
-from torchpolicy.training.actor import as_tensors
 
 WINDOW = 32  # steps of a recurrent model's validation at a time
 
@@ -70,7 +69,7 @@ def validate(network: Network, batch: Tensors, episodes: np.ndarray) -> dict[str
             chosen, right, errors = network.distribution.choose(logits, {}), [], []
             for name, leaf in network.actions.items():
                 ours, theirs = (x[name].reshape(len(logits), -1).double() for x in (chosen, chunk))
-                if hasattr(leaf.space, "low"):
+                if leaf.is_box:
                     errors.append((ours - theirs).abs())
                 else:
                     right.append((ours == theirs).double())

@@ -36,12 +36,13 @@ class Evaluator:
         max_steps: int,
         stop: StopRequest,
         each_step: Callable[[], None] | None = None,
+        seed: int | None = None,
     ) -> Evaluation | None:
         """None if it was stopped."""
-        env, actor = self._env, self._actor
+        env, actor, seed = self._env, self._actor, self._seed if seed is None else seed
         returns, lengths, cut = [], [], 0
         for first in range(0, episodes, env.num_envs):
-            env.reset([episode_seed(self._seed, first + row) for row in range(env.num_envs)])
+            env.reset([episode_seed(seed, first + row) for row in range(env.num_envs)])
             count = min(env.num_envs, episodes - first)
             env.active = list(range(count))
             totals, steps = np.zeros(count), np.zeros(count, int)

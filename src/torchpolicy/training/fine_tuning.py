@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from torchpolicy.policy import TorchPolicy
-from torchpolicy.spaces.actions import Tensors
 from torchpolicy.spaces.distributions import Gaussian
+from torchpolicy.spaces.leaves import Tensors
 
 FINE_TUNING_KL = 0.02  # PPO's `target_kl`, unless one is given
 

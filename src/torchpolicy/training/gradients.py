@@ -7,7 +7,7 @@ import torch
 
 from torchpolicy.fastpath import Mode, Program
 from torchpolicy.policy import TorchPolicy
-from torchpolicy.spaces.actions import Tensors
+from torchpolicy.spaces.leaves import Tensors
 from torchpolicy.training.fine_tuning import critic_mask
 
 

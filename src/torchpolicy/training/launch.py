@@ -99,7 +99,7 @@ def _resume(overrides: list[str], env: EnvFunction) -> tuple[Path, float | None]
             raise UserError("env= has no effect: the run's env comes from its env.id. Remove it.")
         job = resuming.make_job(saved["config"], saved["training"]["choices"], overrides, path)
         record, total = saved["training"]["record"], job.config.total_steps
-        budget = "total_steps" if job.config.data is None else "epochs"
+        budget = "epochs" if job.config.clones else "total_steps"
         if budget == "epochs":
             total = total * job.config.epochs // saved["config"]["epochs"]
         if record["steps"] >= total and job.overrides:

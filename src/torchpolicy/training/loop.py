@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs import checkpoints
 from torchpolicy.runs.board import Board
 from torchpolicy.runs.progress import Progress
+from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.training import cadence
 from torchpolicy.training.algorithm import Algorithm
 from torchpolicy.training.evaluation import Evaluator
+from torchpolicy.training.gate import Gate, using
 from torchpolicy.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,7 @@ class Record:
     steps: int = 0  # env steps, or samples
     updates: int = 0
     eval_env_steps: int = 0
+    resume_env_steps: int = 0
     eval_at_step: int | None = None
     eval_return_mean: float | None = None
     eval_return_std: float | None = None
@@ -49,6 +52,7 @@ class Loop:
     algorithm: Algorithm
     evaluator: Evaluator | None  # cloning may have no env
     film: Callable[[], tuple[bytes, int, int]] | None  # makes the clip of an evaluation
+    gate: Gate | None
     record: Record
     stop: StopRequest
     launch: dict[str, Any]  # how the run was started, for `resume`
@@ -56,53 +60,70 @@ class Loop:
 
     def run(self) -> None:
         config, algorithm, record = self.policy.config, self.algorithm, self.record
-        start = self._logged_at = algorithm.steps
+        start = algorithm.steps
+        self._logged_at = start - algorithm.busy
         self._logs = cadence.of_logs(config, start)
         evaluations = cadence.of_evaluations(config, record.eval_at_step or 0)
+        trials = cadence.of_trials(config, self.gate.tried_at if self.gate else 0)
         saves = cadence.of_checkpoints(config, start)
         # The best checkpoint may be newer than the one that this resumes from.
         with suppress(UserError, KeyError):
             best = checkpoints.read(checkpoints.find(self.path, "best"))
             record.best_eval_return = best["eval_return"]
+        first_step = self._logged_at + 1 if start else 0
         with ExitStack() as stack:
-            self._board = stack.enter_context(closing(Board(self.path, start + 1 if start else 0)))
+            self._board = stack.enter_context(closing(Board(self.path, first_step)))
             progress = Progress(start, config.total_steps, algorithm.unit)
             self._progress = stack.enter_context(closing(progress))
             self.save()
+            if self.gate is not None and self.gate.bar is None:
+                self._try()
             self._clock, self._logged_seconds = time.perf_counter(), record.train_seconds
-            while algorithm.steps < config.total_steps and not (
+            while (algorithm.steps < config.total_steps or algorithm.busy) and not (
                 algorithm.stopped_early or self.stop.signal
             ):
-                if evaluations.due(algorithm.steps) or saves.due(algorithm.steps):
+                evaluates = evaluations.due(algorithm.steps) and not algorithm.busy
+                if evaluates or trials.due(algorithm.steps) or saves.due(algorithm.steps):
                     with algorithm.paused():
                         self._log()
-                        if evaluations.passed(algorithm.steps):
-                            self._evaluate()
+                        if trials.passed(algorithm.steps):
+                            self._try()
+                        if not algorithm.busy and evaluations.passed(algorithm.steps):
+                            with using(self.policy, self.gate.weights if self.gate else None):
+                                self._evaluate()
                         if saves.passed(algorithm.steps):
                             self.save()
                     self._clock = time.perf_counter()
                 elif self._logs.due(algorithm.steps):
                     self._log()
-                algorithm.advance(min(evaluations.next, saves.next, config.total_steps))
+                algorithm.advance(
+                    min(evaluations.next, trials.next, saves.next, config.total_steps)
+                )
             self._count_time()  # before the workers take their time to exit
             algorithm.finish()
             self._clock = time.perf_counter()
             self._log()
             if record.eval_at_step != algorithm.steps and not self.stop.signal:
                 self.save()  # a failing evaluation must not cost the training
-                with self._chosen_weights():
+                if self.gate is not None and self.gate.tried_at != algorithm.steps:
+                    self._try()
+                with using(self.policy, self.gate.weights if self.gate else algorithm.best_weights):
                     self._evaluate()
             self.save()
 
-    @contextmanager
-    def _chosen_weights(self) -> Iterator[None]:
-        """The run's result is its last policy, unless the algorithm has picked an earlier one."""
-        current = self.policy.get_weights()
-        self.policy.set_weights(self.algorithm.best_weights or current)
-        try:
-            yield
-        finally:
-            self.policy.set_weights(current)
+    def _try(self) -> None:
+        """Fine-tuning's trial, on other episodes than evaluation's. The clone's sets the bar."""
+        config, steps = self.policy.config, self.algorithm.steps
+        episodes = config.fine_tune.trial_episodes if config.fine_tune else 0
+        if not episodes or self.gate is None or self.evaluator is None:
+            return
+        seed = derive_seed(config.seed, Stream.TRIALS)
+        if trial := self.evaluator.run(episodes, config.eval.max_steps, self.stop, seed=seed):
+            score = float(np.mean(trial.returns))
+            self.record.eval_env_steps += sum(trial.lengths)
+            self._board.scalars(steps, {"fine_tune/trial_return": score})
+            self.gate.judge(score, steps)
+            self.gate.bar = score if self.gate.bar is None else self.gate.bar
 
     def _count_time(self) -> None:
         now = time.perf_counter()
@@ -112,11 +133,11 @@ class Loop:
     def _log(self) -> None:
         policy, record, steps = self.policy, self.record, self.algorithm.steps
         self._count_time()
-        if steps == self._logged_at:
+        if steps == self._logged_at or self.algorithm.busy:
             return
         seconds = record.train_seconds - self._logged_seconds
         values = self.algorithm.statistics()
-        values["time/steps_per_second"] = (steps - self._logged_at) / seconds
+        values["time/steps_per_second"] = (steps - max(self._logged_at, 0)) / seconds
         values["model/var_norm"] = policy.updater.flat.norm().item()
         values["schedule/lr"] = policy.config.learning_rate(steps)
         values |= {f"schedule/{k}": v for k, v in policy.objective.coefficients(steps).items()}
@@ -138,7 +159,7 @@ class Loop:
     def _evaluate(self) -> None:
         record, steps = self.record, self.algorithm.steps
         settings = self.policy.config.eval
-        if self.evaluator is None:
+        if self.evaluator is None or not settings.episodes:
             return
         evaluation = self.evaluator.run(settings.episodes, settings.max_steps, self.stop)
         if evaluation is None:
@@ -165,6 +186,8 @@ class Loop:
         record.wall_seconds = time.perf_counter() - self.wall_origin
         training = {"record": asdict(record), "algorithm": algorithm.state(), **self.launch}
         state = self.policy.state()
+        if self.gate is not None:
+            state["weights"], training["gate"] = self.gate.weights, self.gate.state()
         if algorithm.best_weights is not None:
             best = state | {"weights": algorithm.best_weights, "optimizer": {}}
             checkpoints.write(checkpoints.path_in(self.path, "best"), best)

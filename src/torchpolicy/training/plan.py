@@ -16,8 +16,10 @@ def update_mode(policy: TorchPolicy) -> Mode:
     config = policy.config
     if config.compile is True:
         return Mode.COMPILE
-    if config.data is None:
+    if not config.clones:
         rollouts = config.total_steps / config.rollout_size / config.workers
+        if config.dynamics and config.imagination:
+            rollouts = config.total_steps / config.dynamics.every * config.imagination.iterations
         # Compiling saves about as much on ten steps of acting as on one update.
         updates = rollouts * (config.epochs * config.minibatches + config.rollout_length / 10)
     else:  # and half as much on an update with no critic
@@ -41,7 +43,7 @@ def threads(policy: TorchPolicy) -> int:
 
 
 def _rows_in_an_update(config: Config) -> int:
-    rows = config.rollout_size if config.data is None else config.total_steps // config.epochs
+    rows = config.total_steps // config.epochs if config.clones else config.rollout_size
     return min(config.minibatch_size or rows, rows)
 
 

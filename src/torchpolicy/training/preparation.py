@@ -33,8 +33,11 @@ class Prepared(NamedTuple):
     dataset: Dataset | None = None
 
 
-def prepare(config: Config, make_env: Callable[[], Any] | None, stack: ExitStack) -> Prepared:
-    if config.data is None:
+def prepare(
+    config: Config, make_env: Callable[[], Any] | None, stack: ExitStack, resuming: bool
+) -> Prepared:
+    # DYNA's checkpoints hold the rows that it has read.
+    if config.data is None or not config.has_dataset or (resuming and not config.clones):
         return _with_env(config, make_env, stack)
     values = config.to_dict()
     values["data"]["source"] = source = sources.absolute(str(config.data.source))
@@ -46,7 +49,10 @@ def prepare(config: Config, make_env: Callable[[], Any] | None, stack: ExitStack
         prepared = _with_datasets_env(config, dataset, stack)
     elif make_env or config.env.id:
         prepared = _with_env(config, make_env, stack)
-    dataset = dataset or read_npz(Path(source), prepared.spaces.observation if prepared else None)
+    if prepared is None and not config.clones:
+        raise UserError("loss=dyna needs an env for its real steps.\nAdd env.id=ID.")
+    known = prepared.spaces.observation if prepared else None
+    dataset = dataset or read_npz(Path(source), known, finals=not config.clones)
     if actions != "auto" and (prepared or dataset.spaces):
         raise UserError("data.actions has no effect, since the action space is known. Remove it.")
     if prepared is not None and prepared.eval_env is not None:
@@ -66,8 +72,8 @@ def prepare(config: Config, make_env: Callable[[], Any] | None, stack: ExitStack
 
 
 def _with_env(config: Config, make_env: Callable[[], Any] | None, stack: ExitStack) -> Prepared:
-    source = EnvSource(config.env, make_env)
-    count = min(config.eval.episodes, config.env.num_envs)
+    source = EnvSource(config.env, make_env, dear_steps=config.dynamics is not None)
+    count = min(config.eval.episodes or 1, config.env.num_envs)
     env = source.open(count, partial(episode_seed, config.seed))
     stack.callback(env.close)
     return Prepared(config, env.spaces, source, env)
@@ -83,7 +89,7 @@ def _with_datasets_env(config: Config, dataset: Dataset, stack: ExitStack) -> Pr
         prepared = _with_env(named, None, stack)
         conforming.check_shapes(dataset, prepared.spaces, dataset.env["id"])
     except Exception as error:  # whatever keeps a simulator from running, cloning can do without
-        if config.env.id or config.env.kwargs or config.env.wrappers:
+        if config.env.id or config.env.kwargs or config.env.wrappers or not config.clones:
             raise  # unless the user has asked for it
         reason = str(error).partition("\n")[0]
         log.warning("The dataset's env, %s, cannot be used: %s", dataset.env["id"], reason)

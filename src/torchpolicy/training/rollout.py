@@ -11,9 +11,8 @@ from torchpolicy.fastpath import Mode, Program
 from torchpolicy.losses import gae
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs.metrics import Tally
-from torchpolicy.spaces.actions import Tensors
-from torchpolicy.spaces.leaves import Arrays, Leaves
-from torchpolicy.training.actor import Actor, as_tensors
+from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors, as_tensors
+from torchpolicy.training.actor import Actor
 from torchpolicy.training.signals import StopRequest
 
 MAX_BYTES = 16 * 2**30
@@ -23,7 +22,7 @@ class Rollout:
     """After `collect`, `batch` holds [T x N] rows, and the policy's normalisers have seen them."""
 
     def __init__(self, policy: TorchPolicy, env: BatchedEnv, seed: int, mode: Mode) -> None:
-        self._policy, self._env, self._rng = policy, env, np.random.default_rng(seed)
+        self._policy, self._env, self.rng = policy, env, np.random.default_rng(seed)
         network = policy.network
         self._length = length = policy.config.rollout_length
         self.size = length * env.num_envs
@@ -73,7 +72,7 @@ class Rollout:
         )
         if self._cursor == 0:
             terminated[:] = truncated[:] = False
-            drawn = self._policy.network.distribution.noise(self._rng, self._length, env.num_envs)
+            drawn = self._policy.network.distribution.noise(self.rng, self._length, env.num_envs)
             for name, noise in drawn.items():
                 buffers[name][:-1] = noise
         for t in range(self._cursor, self._length):
@@ -139,7 +138,7 @@ class Rollout:
     def state(self) -> dict[str, Any]:
         return {
             "env": self._env.state(),
-            "rng": self._rng.bit_generator.state,
+            "rng": self.rng.bit_generator.state,
             "model_state": self._actor.state,
             "cursor": self._cursor,
             "buffers": self._buffers if self._cursor else {},
@@ -147,7 +146,7 @@ class Rollout:
 
     def load_state(self, state: dict[str, Any]) -> bool:
         """Whether the episodes in progress came back exactly."""
-        self._rng.bit_generator.state = state["rng"]
+        self.rng.bit_generator.state = state["rng"]
         if not self._env.load_state(state["env"]):
             return False
         for name, saved in state["model_state"].items():

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchpolicy.config.composition import Job
+from torchpolicy.data.transitions import transitions
 from torchpolicy.errors import Interrupted, UserError
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy, spaces_of
@@ -21,8 +22,10 @@ from torchpolicy.training import plan, transfer
 from torchpolicy.training.algorithm import Algorithm
 from torchpolicy.training.asynchronous import Asynchronous
 from torchpolicy.training.cloning import Cloning, Epochs
+from torchpolicy.training.dyna import Dyna
 from torchpolicy.training.evaluation import Evaluator
 from torchpolicy.training.filming import Camera
+from torchpolicy.training.gate import Gate
 from torchpolicy.training.loop import Loop, Record
 from torchpolicy.training.preparation import Prepared, prepare
 from torchpolicy.training.signals import StopRequest
@@ -44,7 +47,7 @@ def run(job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | No
         torch.manual_seed(seed)
         start = None if saved else transfer.read_start(job.config)
         config = job.config if saved else transfer.adapt_to_start(job, start, make_env is not None)
-        prepared = prepare(config, make_env, stack)
+        prepared = prepare(config, make_env, stack, resuming=saved is not None)
         policy = _policy(job, prepared, saved, start)
         film, eval_env = None, prepared.eval_env
         if config.eval.video:
@@ -52,10 +55,15 @@ def run(job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | No
                 raise UserError("eval.video needs an env. Add env.id=ID, or remove it.")
             film = stack.enter_context(closing(Camera(policy, prepared.source, config.seed))).clip
 
-        subject = config.data.source if config.data else eval_env and eval_env.name
+        subject = (
+            config.data.source if config.data and config.clones else eval_env and eval_env.name
+        )
         verb = "Resuming" if saved else "Training"
         log.info("%s %s on %s in %s", verb, config.loss.algorithm, subject, job.path)
-        algorithm = _algorithm(policy, prepared, stop, record)
+        gate, tuning = None, policy.config.fine_tune
+        if config.dynamics or (tuning and tuning.trial_episodes):
+            gate = Gate(policy, saved["training"]["gate"] if saved else None)
+        algorithm = _algorithm(policy, prepared, gate, stop, record, saved)
         stack.callback(algorithm.close)
         if saved and (reason := algorithm.load_state(saved["training"]["algorithm"])):
             log.warning(
@@ -63,6 +71,7 @@ def run(job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | No
                 "with new episodes.",
                 reason,
             )
+        record.resume_env_steps += algorithm.replayed_steps
         evaluator = None if eval_env is None else Evaluator(policy, eval_env, config.seed)
 
         stack.enter_context(stop.listening())
@@ -72,14 +81,15 @@ def run(job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | No
         about = {"update_mode": _MODES[algorithm.mode], "threads": torch.get_num_threads()}
         about |= {"startup_seconds": time.perf_counter() - began, **directory.provenance()}
         launch, wall_origin = {"choices": job.choices}, began - record.wall_seconds
-        loop = Loop(job.path, policy, algorithm, evaluator, film, record, stop, launch, wall_origin)
+        loop = Loop(
+            job.path, policy, algorithm, evaluator, film, gate, record, stop, launch, wall_origin
+        )
         status = "failed"
         try:
             loop.run()
             status = "interrupted" if stop.signal else "finished"
         except Exception:
-            if isinstance(algorithm, Asynchronous):  # a failed worker leaves the weights whole
-                algorithm.close()
+            if algorithm.salvage():
                 loop.save()
             raise
         finally:
@@ -108,21 +118,33 @@ def _policy(
 
 
 def _algorithm(
-    policy: TorchPolicy, prepared: Prepared, stop: StopRequest, record: Record
+    policy: TorchPolicy,
+    prepared: Prepared,
+    gate: Gate | None,
+    stop: StopRequest,
+    record: Record,
+    saved: dict[str, Any] | None,
 ) -> Algorithm:
-    if prepared.dataset is not None:
-        epochs = Epochs(prepared.dataset, policy.config, policy.is_recurrent())
-        policy.config = policy.updater.config = epochs.sized(policy.config)
+    dataset, counts = prepared.dataset, (record.steps, record.updates)
+    if dataset is not None and policy.config.clones:
+        epochs = Epochs(dataset, policy.config, policy.is_recurrent())
+        policy.reconfigure(epochs.sized(policy.config))
     torch.set_num_threads(plan.threads(policy))
     if plan.update_mode(policy) == Mode.COMPILE:
         log.info("Compiling. The first time on a machine takes about half a minute.")
     elif policy.config.compile == "auto" and policy.learning_mode == Mode.EAGER:
         log.info("Your own code runs eagerly. If it keeps no Python state, try compile=true.")
-    if prepared.dataset is not None:
-        return Cloning(policy, prepared.dataset, epochs, record.steps, record.updates)
+    if dataset is not None and policy.config.clones:
+        return Cloning(policy, dataset, epochs, *counts)
     assert prepared.source is not None
+    if policy.config.loss.algorithm == "dyna":
+        assert gate is not None
+        stored = saved["training"]["algorithm"]["replay"]["columns"] if saved else None
+        if dataset is not None:
+            stored = transitions(dataset, policy.spaces, policy.config.loss.predict_reward)
+        return Dyna(policy, prepared.source, gate, stored, *counts)
     kind = Asynchronous if policy.config.loss.algorithm == "a3c" else Synchronous
-    return kind(policy, prepared.source, stop, record.steps, record.updates)
+    return kind(policy, prepared.source, stop, *counts)
 
 
 def _counts(record: Record, algorithm: Algorithm) -> dict[str, Any]:

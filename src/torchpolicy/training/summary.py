@@ -11,7 +11,7 @@ from torchpolicy.config.schema import Config
 
 
 def summary(path: Path, config: Config, result: dict[str, Any]) -> str:
-    stopped, cloned = result["status"] == "interrupted", config.data is not None
+    stopped, cloned = result["status"] == "interrupted", config.clones
     unit, count = ("samples", result["samples"]) if cloned else ("steps", result["env_steps"])
     rate = result[f"{unit}_per_second"]
     lines = [

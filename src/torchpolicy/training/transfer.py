@@ -6,7 +6,7 @@ from typing import Any
 from gymnasium.spaces import Box
 
 from torchpolicy.config.composition import Job, key_of
-from torchpolicy.config.schema import Config
+from torchpolicy.config.schema import Config, is_cloning
 from torchpolicy.config.targets import is_built_in
 from torchpolicy.config.validation import parse
 from torchpolicy.envs.base import BatchedEnv
@@ -17,7 +17,8 @@ from torchpolicy.runs import checkpoints
 from torchpolicy.spaces.leaves import Leaf, Leaves, Spaces
 from torchpolicy.training.fine_tuning import FINE_TUNING_KL, widen
 
-_MAY_DIFFER = {"sequence_length", "init_log_std"}  # these give no other meaning to the weights
+# These give no other meaning to the weights.
+_MAY_DIFFER = {"sequence_length", "init_log_std", "learn_std"}
 
 
 def read_start(config: Config) -> dict[str, Any] | None:
@@ -27,8 +28,8 @@ def read_start(config: Config) -> dict[str, Any] | None:
 def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool) -> Config:
     """RL from a clone fine-tunes it, by default with the clone's env and model."""
     values, typed = job.config.to_dict(), {key_of(override) for override in job.overrides}
-    clone = parse(start["config"]) if start and start["config"].get("data") else None
-    if clone is None or job.config.data is not None:
+    clone = parse(start["config"]) if start and is_cloning(start["config"]) else None
+    if clone is None or job.config.clones:
         for key in sorted(key for key in typed if key.startswith("fine_tune.")):
             raise UserError(f"{key} has no effect unless init_from is a loss=bc run. Remove it.")
         return parse(values | {"fine_tune": None})
@@ -44,6 +45,10 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
         values["model"] = clone.to_dict()["model"]
         values["model"].pop("sequence_length", None)  # it need not divide a rollout
     settings, loss = values["fine_tune"] or {}, job.config.loss
+    if settings and loss.algorithm == "dyna":
+        if "fine_tune.trial_episodes" in typed:
+            raise UserError("fine_tune.trial_episodes has no effect: DYNA's trials are imagined.")
+        settings["trial_episodes"] = 0
     if settings and settings["critic_steps"] is None:
         settings["critic_steps"] = min(job.config.total_steps // 10, 10_000)
     if settings and loss.algorithm == "ppo" and is_built_in(loss) and "loss.target_kl" not in typed:
@@ -87,7 +92,7 @@ def check_spaces(
 ) -> None:
     """With the saved `config`, allows for a clone that had to guess its observations' bounds."""
     fix = "Check env.id, env.kwargs and env.wrappers."
-    if config and config.get("data") and config["env"]["id"] is None:
+    if config and is_cloning(config) and config["env"]["id"] is None:
         fix = "It was cloned with no env, so its spaces may be guesses: clone it with env.id=ID."
         theirs, ours = Leaves("obs", saved.observation), Leaves("obs", current.observation)
         if list(theirs) == list(ours) and all(_same_input(theirs[k], ours[k]) for k in ours):

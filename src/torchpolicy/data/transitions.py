@@ -1,0 +1,63 @@
+"""A dataset as rows for a replay."""
+
+import numpy as np
+
+from torchpolicy.data.dataset import Dataset
+from torchpolicy.errors import UserError
+from torchpolicy.spaces.leaves import Arrays, Spaces
+from torchpolicy.spaces.masks import MASK, MaskLayout
+from torchpolicy.spaces.states import NEXT
+
+
+def transitions(dataset: Dataset, env: Spaces, needs_rewards: bool) -> Arrays:
+    _check(dataset, env, needs_rewards)
+    starts, count = dataset.episode_start, len(dataset)
+    ended = np.roll(starts, -1)
+    rows = {f"obs{key}": array for key, array in dataset.observations.items()}
+    if env.masked:
+        rows[MASK] = MaskLayout(env.observation, env.action).flatten(dataset.masks, count)
+    following = np.arange(count) + ~ended
+    rows |= {NEXT + name: array[following] for name, array in rows.items()}
+    for key, array in (dataset.final_observations or {}).items():
+        rows[f"{NEXT}obs{key}"][ended] = array
+    known = ~ended | (dataset.final_observations is not None)
+    terminated = np.zeros(count, bool) if dataset.terminated is None else dataset.terminated
+    rows |= {f"action{key}": array for key, array in dataset.actions.items()}
+    rows |= {
+        "reward": np.zeros(count) if dataset.rewards is None else dataset.rewards,
+        "terminated": terminated,
+        "ended": ended,
+        "episode_start": starts,
+        "known": known,
+    }
+    # A last step teaches nothing without its next state, unless it is known to have terminated.
+    useful = terminated | (known & (~ended | (dataset.terminated is not None)))
+    if not useful.any():
+        raise UserError("no step of the dataset is followed by an observation. Add those.")
+    rows = {name: array[useful] for name, array in rows.items()}
+    rows["episode_start"][0] = True
+    return rows | {"previous": np.where(rows["episode_start"], -1, np.arange(useful.sum()) - 1)}
+
+
+def _check(dataset: Dataset, env: Spaces, needs_rewards: bool) -> None:
+    if needs_rewards and dataset.rewards is None:
+        raise UserError(
+            "the dataset has no rewards, which loss=dyna learns to predict.\n"
+            "Add a rewards array, or use loss.predict_reward=false with loss.reward_function."
+        )
+    if not dataset.marks_episodes:
+        raise UserError(
+            "the dataset does not mark where episodes end, so a reset would be learned as a step."
+            "\nAdd terminals and timeouts arrays; for one long episode, set the last timeout to 1."
+        )
+    if dataset.unclear_endings:
+        raise UserError(
+            f"the dataset's {dataset.unclear_endings} may mark time limits as well as "
+            "terminations, and loss=dyna must tell them apart.\n"
+            "Add a timeouts array, or name it terminals if it marks no time limit."
+        )
+    if env.masked and dataset.masks is None:
+        raise UserError(
+            "the env gives action masks, but the dataset has none.\n"
+            "Add an action_mask array, or set env.action_masks=false."
+        )

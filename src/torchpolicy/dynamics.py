@@ -1,0 +1,99 @@
+"""Dynamics: a learned model of an env, with the user's own reward and termination if given."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpolicy.batches import read_leaves, refuse
+from torchpolicy.config.schema import Config, Target
+from torchpolicy.config.targets import locate
+from torchpolicy.config.validation import parse
+from torchpolicy.errors import UserError
+from torchpolicy.models.dynamics import DynamicsModel
+from torchpolicy.policy import spaces_of
+from torchpolicy.seeding import Stream, derive_seed
+from torchpolicy.spaces.checks import Checker
+from torchpolicy.spaces.leaves import Leaves, Spaces, Tensors, as_tensors
+from torchpolicy.spaces.masks import MASK, MaskLayout
+from torchpolicy.spaces.states import NEXT
+
+
+class Prediction(NamedTuple):
+    next_obs: Any  # batched as the observations were
+    reward: np.ndarray
+    termination: np.ndarray  # its probability
+    disagreement: np.ndarray  # between the members, in standard deviations of the change
+
+
+class Dynamics:
+    """Get one from `torchpolicy.load_dynamics`."""
+
+    def __init__(self, env: Spaces, config: Config) -> None:
+        self.spaces, self.config = env, config
+        self._obs, self._actions = Leaves("obs", env.observation), Leaves("action", env.action)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(derive_seed(config.seed, Stream.DYNAMICS))
+            self.model = DynamicsModel(env, config)
+
+    @cached_property
+    def functions(self) -> dict[str, tuple[Target, Callable[..., Any]]]:
+        """The user's, by the output that each replaces."""
+        loss = self.config.loss
+        given = {"reward": loss.reward_function, "termination": loss.termination_function}
+        return {k: (x, locate(f"loss.{k}_function", x)) for k, x in given.items() if x is not None}
+
+    def predict(
+        self,
+        obs_batch: Any,
+        actions: Any,
+        *,
+        action_mask: Any = None,
+        rng: np.random.Generator | None = None,
+    ) -> Prediction:
+        """The ensemble's mean; or with `rng`, a sample such as the policy trains on."""
+        rows = read_leaves("obs", self._obs, obs_batch, 1)
+        count = len(next(iter(rows.values())))
+        rows |= read_leaves("actions", self._actions, actions, (count,))
+        for leaves in (self._obs, self._actions):
+            refuse(Checker(leaves).first_fault(rows))
+        if self.spaces.masked:
+            if action_mask is None:
+                raise UserError("this model was trained with action masks: pass action_mask.")
+            rows[MASK] = MaskLayout(*self.spaces[:2]).flatten(action_mask, count)
+        rows |= {} if rng is None else self.model.noise(rng, count)
+        outputs = self.step(as_tensors({name: array.copy() for name, array in rows.items()}))
+        next_obs = self._obs.nest({name: outputs[NEXT + name].numpy() for name in self._obs})
+        return Prediction(next_obs, *(outputs[name].numpy() for name in Prediction._fields[1:]))
+
+    def step(self, rows: Tensors) -> Tensors:
+        """`DynamicsModel.predict`, with the user's functions in place of what they compute."""
+        outputs = self.model.predict(rows)
+        return outputs | {name: self._call(name, rows | outputs) for name in self.functions}
+
+    def _call(self, name: str, rows: Tensors) -> Tensor:
+        target, function = self.functions[name]
+        groups = ((self._obs, ""), (self._actions, ""), (self._obs, NEXT))
+        # Copies, since the function may change them.
+        given = [x.nest({k: rows[prefix + k].clone() for k in x}) for x, prefix in groups]
+        result = torch.as_tensor(function(*given, **target.options), dtype=torch.float32).detach()
+        count = len(rows["reward"])
+        if result.shape not in ((count,), (count, 1)):
+            raise UserError(
+                f"{target.target} returned shape {tuple(result.shape)} for {count} rows.\n"
+                "It is given batches of obs, action and next_obs; return one value for each row."
+            )
+        return result.reshape(count)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Dynamics":
+        """From a whole checkpoint."""
+        dynamics = cls(spaces_of(state), parse(state["config"]))
+        dynamics.set_weights(state["training"]["algorithm"]["dynamics"]["weights"])
+        return dynamics
+
+    def set_weights(self, weights: dict[str, np.ndarray]) -> None:
+        self.model.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})

@@ -1,0 +1,188 @@
+"""DYNA (Sutton 1991): take real steps, fit a model to them, and train the policy in the model."""
+
+from typing import Any
+
+import numpy as np
+
+from torchpolicy.data.replay import Replay
+from torchpolicy.dynamics import Dynamics
+from torchpolicy.envs.source import EnvSource
+from torchpolicy.fastpath import Mode
+from torchpolicy.policy import TorchPolicy
+from torchpolicy.runs.metrics import Tally, means
+from torchpolicy.schedules import interpolate
+from torchpolicy.seeding import Stream, derive_seed
+from torchpolicy.spaces.leaves import Arrays
+from torchpolicy.training import plan
+from torchpolicy.training.algorithm import Algorithm, global_random_state
+from torchpolicy.training.evaluation import Evaluator
+from torchpolicy.training.explorer import Explorer
+from torchpolicy.training.gate import Gate, using
+from torchpolicy.training.imagination import ImaginedEnvs, Rules
+from torchpolicy.training.minibatches import Minibatches
+from torchpolicy.training.model_fitting import ModelFitter
+from torchpolicy.training.rollout import Rollout
+from torchpolicy.training.signals import StopRequest
+
+TRIAL_EPISODES, LONGEST_TRIAL = 16, 1000
+CURIOUS_SHARE = 0.5  # of the run
+
+
+class Dyna(Algorithm):
+    """A round is `dynamics.every` real steps, one fit, and `imagination.iterations` iterations."""
+
+    def __init__(
+        self,
+        policy: TorchPolicy,
+        source: EnvSource,
+        gate: Gate,
+        stored: Arrays | None,
+        steps: int,
+        updates: int,
+    ) -> None:
+        """`stored` has the rows that the replay starts with, from a dataset or a checkpoint."""
+        self._policy, self._gate, self.steps, self.updates = policy, gate, steps, updates
+        config, mode = policy.config, plan.update_mode(policy)
+        assert config.dynamics is not None and config.imagination is not None
+        self._every, self._settings = config.dynamics.every, config.imagination
+        capacity = max(config.total_steps - steps, 0) + config.env.num_envs
+        capacity += len(stored["reward"]) if stored else 0
+        ratio = config.loss.train_set_ratio
+        self._replay = replay = Replay(
+            policy.spaces, capacity, ratio, self._seed(Stream.VALIDATION)
+        )
+        if stored:
+            replay.add(stored)
+        dynamics = Dynamics(policy.spaces, config)
+        self._model, self._fitter = dynamics.model, ModelFitter(dynamics, replay, mode)
+        # A graph would freeze Python state in the user's functions.
+        stepping = Mode.EAGER if dynamics.functions and config.compile is not True else mode
+        self._imagined = ImaginedEnvs(dynamics, replay, self._settings.num_envs, stepping)
+        self._rollout = Rollout(policy, self._imagined, self._seed(Stream.IMAGINATION), mode)
+        self._minibatches = Minibatches(policy, self._rollout, mode, self._seed(Stream.MINIBATCHES))
+        self.mode = self._minibatches.mode
+        self._trial_envs = ImaginedEnvs(
+            dynamics, replay, TRIAL_EPISODES, min(stepping, Mode.REPLAY)
+        )
+        self._trial = Evaluator(policy, self._trial_envs, config.seed)
+
+        env = source.open(config.env.num_envs, lambda row: self._seed(Stream.ENVS, row))
+        self._explorer = Explorer(policy, env, replay, self._seed(Stream.ACTIONS))
+        self._tally = Tally()
+        self._round_start = steps  # schedules go by it, so that the last round still learns
+        self._iteration = 0 if stored else None  # 0 is the fit; None: taking real steps
+        self._time_limit = 0  # the longest real episode that was truncated
+
+    def _seed(self, *path: int) -> int:
+        return derive_seed(self._policy.config.seed, *path)
+
+    @property
+    def busy(self) -> bool:
+        return self._iteration is not None
+
+    def advance(self, pause_at: int) -> None:
+        if self._iteration is None:
+            return self._take_real_step()
+        if self._iteration == 0:
+            rng = np.random.default_rng(self._seed(Stream.DYNAMICS, self.steps))
+            self._report(self._fitter.fit(rng, self.steps))
+        else:
+            self._imagine()
+        self._iteration += 1
+        if self._iteration > self._settings.iterations:
+            self._judge()
+            self._iteration, self._round_start = None, self.steps
+
+    def _take_real_step(self) -> None:
+        config = self._policy.config
+        episodes = self._explorer.step(self.steps)
+        self._tally.add_episodes(episodes, config.env.log_info)
+        cut = [each.length for each in episodes if self._explorer.env.truncated[each.row]]
+        self._time_limit = max([self._time_limit, *cut])
+        self.steps += self._explorer.env.num_envs
+        crossed = self.steps // self._every > self._round_start // self._every
+        if crossed or self.steps >= config.total_steps:
+            self._iteration = 0
+
+    def _imagine(self) -> None:
+        settings, timestep = self._settings, self._round_start
+        horizon = round(interpolate(settings.horizon, timestep))
+        starts = np.arange(self._replay.size)
+        rules = Rules(starts, horizon, self._penalty(), settings.max_novelty, self._curiosity())
+        self._imagined.rules = rules
+        self._imagined.reset([self._seed(Stream.IMAGINATION, self.updates)])
+        self._rollout.collect(Tally(), StopRequest())
+        self.updates += self._minibatches.learn(timestep, self._tally)
+        self._report(self._rollout.statistics())
+
+    def _curiosity(self) -> float:
+        """Until something ends an episode, a goal may still be waiting to be found."""
+        rewards, config = self._model.rewards, self._policy.config
+        left = 1 - self._round_start / (CURIOUS_SHARE * config.total_steps)
+        if self._model.endings or left <= 0 or config.fine_tune:
+            return 0.0
+        size = (rewards.mean.square() + rewards.var).sqrt().item() or 1.0
+        return self._settings.curiosity * size * left
+
+    def _penalty(self) -> float | None:
+        """As bad as poor rewards for ever, so that no policy gains by passing a wall."""
+        if self._curiosity():
+            return None
+        rewards, gamma = self._model.rewards, self._policy.config.loss.gamma
+        poor = (rewards.mean - 2 * rewards.var.sqrt()).maximum(self._model.seen_rewards[0])
+        return min(poor.item(), 0.0) / max(1 - gamma, 1e-3)
+
+    def _judge(self) -> None:
+        gate, score = self._gate, self._imagined_return()
+        self._report({"dynamics/imagined_return": score})
+        if not gate.admits(score):  # the bar was set in an older model
+            with using(self._policy, gate.weights):
+                gate.bar = self._imagined_return()
+        if gate.judge(score, self.steps):
+            gate.bar = score
+
+    def _imagined_return(self) -> float:
+        """Of whole, deterministic episodes from real first states."""
+        horizon = min(self._time_limit or LONGEST_TRIAL, LONGEST_TRIAL)
+        starts = self._replay.where("episode_start")
+        self._trial_envs.rules = Rules(starts, horizon, self._penalty())
+        trial = self._trial.run(TRIAL_EPISODES, horizon, StopRequest())
+        assert trial is not None
+        return float(np.mean(trial.returns))
+
+    def _report(self, values: dict[str, float]) -> None:
+        for tag, value in values.items():
+            self._tally.add((tag,), (value,))
+
+    def statistics(self) -> dict[str, float]:
+        return means([self._tally.take()])
+
+    def salvage(self) -> bool:
+        return True  # real steps are dear, and a failed update is never applied
+
+    def results(self) -> dict[str, Any]:
+        return {"dynamics_updates": self._fitter.updates}
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "dynamics": self._fitter.state(),
+            "replay": self._replay.state(),
+            "explorer": self._explorer.state(),
+            "position": [self._round_start, self._iteration, self._time_limit],
+            "actions": self._rollout.rng.bit_generator.state,
+            "minibatches": self._minibatches.rng.bit_generator.state,
+            **global_random_state(),
+        }
+
+    def load_state(self, state: dict[str, Any]) -> str | None:
+        self._fitter.load_state(state["dynamics"])
+        self._replay.load_state(state["replay"])
+        self._round_start, self._iteration, self._time_limit = state["position"]
+        self._rollout.rng.bit_generator.state = state["actions"]
+        self._minibatches.rng.bit_generator.state = state["minibatches"]
+        env, exact = self._explorer.env, self._explorer.load_state(state["explorer"])
+        self.replayed_steps = env.replayed_steps
+        return self._restore_randomness(state, None if exact else env, self._policy.config.seed)
+
+    def close(self) -> None:
+        self._explorer.env.close()

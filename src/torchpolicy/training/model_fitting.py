@@ -1,0 +1,100 @@
+"""Fits a dynamics model to a replay, and measures how far it can be trusted."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchpolicy.data.replay import Replay
+from torchpolicy.dynamics import Dynamics
+from torchpolicy.fastpath import Mode, Program
+from torchpolicy.objective import flat_gradient
+from torchpolicy.runs import checkpoints
+from torchpolicy.spaces.leaves import Tensors, as_tensors
+from torchpolicy.spaces.states import NEXT
+from torchpolicy.updater import Updater
+
+MOST_VALIDATED = 2048  # rows, so that a fit takes no longer as the replay grows
+ERROR_STEPS = 10
+
+
+class ModelFitter:
+    def __init__(self, dynamics: Dynamics, replay: Replay, mode: Mode) -> None:
+        self._dynamics, self._replay = dynamics, replay
+        self._model, self._config = model, config = dynamics.model, dynamics.model.config
+        self.updater = Updater(model, config, uses_every_parameter=True)
+        self.updater.optimizer  # noqa: B018 - refuses bad settings now
+        self._observed, self.updates = 0, 0
+        rows = np.zeros(config.members * config.batch_size, int)
+        self._batch = {name: column[rows] for name, column in replay.columns.items()}
+        self._program = Program(self._gradient, model, as_tensors(self._batch), mode)
+
+    def _gradient(self, rows: Tensors) -> Tensors:
+        with torch.enable_grad():
+            loss = self._model.loss(rows).mean()
+            return {"gradient": flat_gradient(loss, self._model), "loss": loss}
+
+    def fit(self, rng: np.random.Generator, timestep: int) -> dict[str, float]:
+        replay, config, outputs = self._replay, self._config, self._program.outputs
+        self._model.observe(as_tensors(replay.rows(slice(self._observed, None))))
+        training, losses = replay.where("held_out", False), []
+        # Each member draws its own rows.
+        size = config.members * config.batch_size
+        for _ in range(config.updates):
+            rows = training[rng.integers(len(training), size=size)]
+            for name, array in self._batch.items():
+                replay.columns[name].take(rows, axis=0, out=array, mode="clip")
+            self._program.run()
+            self.updater.apply(outputs["gradient"], timestep)
+            losses.append(outputs["loss"].item())
+        self._observed, self.updates = replay.size, self.updates + config.updates
+
+        statistics = {"train_loss": float(np.mean(losses[len(losses) // 2 :]))}
+        held_out = rng.permutation(replay.where("held_out"))[:MOST_VALIDATED]
+        if len(held_out):
+            statistics |= self._validate(held_out) | self._multi_step_error(held_out)
+        seen = rng.integers(replay.size, size=MOST_VALIDATED)
+        disagreement = self._model.predict(as_tensors(replay.rows(seen)))["disagreement"]
+        statistics["disagreement"] = disagreement.mean().item()
+        self._model.usual_disagreement.copy_(disagreement.quantile(0.95).clamp(min=1e-6))
+        return {f"dynamics/{name}": value for name, value in statistics.items()}
+
+    def _validate(self, held_out: np.ndarray) -> dict[str, float]:
+        """Also picks the elites."""
+        rows = as_tensors(self._replay.rows(np.tile(held_out, self._config.members)))
+        with torch.no_grad():
+            losses, elites = self._model.loss(rows), self._model.elites
+        elites.copy_(losses.argsort(stable=True)[: len(elites)])
+        return {"validation_loss": losses.mean().item()}
+
+    def _multi_step_error(self, last: np.ndarray) -> dict[str, float]:
+        """Follows the real actions for ERROR_STEPS steps, up to each of the rows `last`."""
+        columns, states = self._replay.columns, self._model.states
+        paths = last[columns["known"][last]][None]
+        for _ in range(ERROR_STEPS - 1):
+            earlier = columns["previous"][paths[0]]
+            if not (earlier >= 0).any():  # the episodes are all shorter
+                break
+            paths = np.concatenate([earlier[None], paths])[:, earlier >= 0]
+        if not paths.size:
+            return {}
+        imagined: Tensors = {}
+        for rows in paths:
+            real = as_tensors(self._replay.rows(rows))
+            outputs = self._model.predict(real | imagined)
+            imagined = {name: outputs[NEXT + name] for name in states.leaves}
+        error = states.features(imagined) - states.features(real, NEXT)
+        return {"multi_step_error": error.square().mean().sqrt().item()}
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "weights": checkpoints.snapshot(self._model.state_dict()),
+            "optimizer": self.updater.state(),
+            "updates": self.updates,
+            "observed": self._observed,
+        }
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._dynamics.set_weights(state["weights"])
+        self.updater.load_state(state["optimizer"])
+        self._observed, self.updates = state["observed"], state["updates"]
