@@ -1,4 +1,5 @@
 import itertools
+import logging
 import os
 
 import numpy as np
@@ -10,6 +11,7 @@ import torchpolicy
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "SDL_VIDEODRIVER": "dummy"}
 torch.set_num_threads(1)
+logging.getLogger("torch.__trace").disabled = True  # pytest would record each traced tensor
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -282,3 +282,34 @@ class SignalAt(Hooks):
         SignalAt.countdown -= 1
         if SignalAt.countdown == 0:
             signal.raise_signal(signal.SIGTERM)
+
+
+class Brittle(Const):
+    """Pays 1 for action 0, which a clone takes, and nothing for action 1."""
+
+    def step(self, action):
+        obs, *_ = super().step(action)
+        return obs, float(action == 0), self.t == 5, False, {}
+
+
+gym.register("Brittle-v0", Brittle)
+
+
+def prefers_one(output, batch):
+    return -output.logits[:, 1].mean(), {}
+
+
+def doubled(obs, action, next_obs):
+    return 2 * next_obs[:, 0]
+
+
+def past_one(obs, action, next_obs):
+    return next_obs[:, 0] > 1.5
+
+
+def one_number(obs, action, next_obs):
+    return 1.0
+
+
+def always_last(choices, rng, *, shift=0):
+    return choices.greedy * 0 + 1 + shift

@@ -109,7 +109,7 @@ def cloning_returns(options: argparse.Namespace) -> None:
 
 def fine_tuning(options: argparse.Namespace) -> None:
     """200,000 steps of PPO on Hopper-v5 from a mediocre clone, evaluated every 10,000."""
-    header("Seed", "Clone", "Lowest", "Final", "From scratch")
+    header("Seed", "Clone", "Lowest", "Final", "From scratch", "Lowest trial")
     with tempfile.TemporaryDirectory() as name:
         _, source = demonstrations(
             folder := Path(name), "loss=ppo env.id=Hopper-v5 total_steps=60000"
@@ -125,6 +125,7 @@ def fine_tuning(options: argparse.Namespace) -> None:
             curve = [event.value for event in events.Scalars("eval/return")]
             scratch = ours(*common, "env.id=Hopper-v5", "eval.every=0")
             values = clone["eval_return_mean"], min(curve), curve[-1], scratch["eval_return_mean"]
+            values += (min(event.value for event in events.Scalars("fine_tune/trial_return")),)
             return seed, *(f"{value:.0f}" for value in values)
 
         for cells in side_by_side(measure, range(3)):

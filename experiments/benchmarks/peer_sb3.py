@@ -1,6 +1,6 @@
 """Times one peer on one workload, in the peers' own environment. Prints JSON last.
 
-Usage: python peer_sb3.py sb3|sbx WORKLOAD THREADS STEPS, or python peer_sb3.py predict
+Arguments: sb3|sbx WORKLOAD THREADS STEPS, or sac SEED, or predict
 """
 
 import json
@@ -12,6 +12,7 @@ import gymnasium as gym
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from workloads import WORKLOADS, Workload, microseconds_per_call
 
 
@@ -45,6 +46,19 @@ def train(peer: str, name: str, threads: str, steps: str) -> dict:
         return {"steps_per_second": (model.num_timesteps - before) / (time.perf_counter() - began)}
 
 
+def sac(seed: str) -> dict:
+    """Trains, with rl-zoo's settings, until 100 episodes of Pendulum average -200."""
+    torch.set_num_threads(1)
+    model = sb3.SAC("MlpPolicy", "Pendulum-v1", learning_rate=1e-3, seed=int(seed), device="cpu")
+    seconds = 0.0
+    while True:
+        began = time.perf_counter()
+        model.learn(250, reset_num_timesteps=False)
+        seconds += time.perf_counter() - began
+        if evaluate_policy(model, make_vec_env("Pendulum-v1", 100, seed=0), 100)[0] >= -200:
+            return {"steps": model.num_timesteps, "seconds": seconds}
+
+
 def predict() -> dict:
     torch.set_num_threads(1)
     model = sb3.PPO("MlpPolicy", "CartPole-v1", device="cpu")
@@ -53,4 +67,5 @@ def predict() -> dict:
 
 
 if __name__ == "__main__":
-    print(json.dumps(predict() if sys.argv[1] == "predict" else train(*sys.argv[1:])))
+    other = {"predict": predict, "sac": sac}.get(sys.argv[1])
+    print(json.dumps(other(*sys.argv[2:]) if other else train(*sys.argv[1:])))

@@ -9,7 +9,7 @@ import torch
 from torchpolicy.errors import UserError
 from torchpolicy.network import Network
 from torchpolicy.spaces.checks import Checker, Fault, first_non_finite
-from torchpolicy.spaces.leaves import Arrays, Leaves
+from torchpolicy.spaces.leaves import Arrays, Leaves, nearest_zero
 from torchpolicy.spaces.masks import MASK
 
 Shape = tuple[int, ...]
@@ -86,7 +86,7 @@ class BatchReader:
         arrays["episode_start"] = _column("episode_start", starts, leading, np.bool_)
         if (encoder := network.previous_action) is not None:
             if (actions := previous("prev_actions")) is None:
-                arrays |= encoder.initial(leading[0])
+                arrays |= nearest_zero(encoder.leaves, leading[0])
             else:
                 arrays |= read_leaves("prev_actions", encoder.leaves, actions, leading)
         if network.config.prev_reward:

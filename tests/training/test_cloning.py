@@ -129,6 +129,7 @@ def test_fine_tuning_first_trains_the_critic_alone(train, save, loss):
     source = save(obs=obs, acts=obs[:, :1], dones=ENDS)
     clone = train("loss=bc", source, "env.id=Pendulum-v1", "epochs=200", "optimizer.lr=0.01")
     options = f"loss={loss}", f"init_from={clone}", "rollout_length=16", "total_steps=1024"
+    options += ("fine_tune.trial_episodes=0", "compile=false")
     before = torchpolicy.load(clone)
     assert before.get_weights()["model.action_distribution.parts.0.log_std"] < np.log(0.2)
 
@@ -151,3 +152,20 @@ def test_a_clone_made_with_no_env_can_be_fine_tuned_on_one(train, save):
         train("loss=a2c", f"init_from={clone}")
     tuned = train("loss=a2c", f"init_from={clone}", "env.id=CartPole-v1")
     assert result_of(tuned)["eval_return_mean"] > 0
+
+
+def test_fine_tuning_does_not_release_weights_that_fall_behind_the_clone(train, save):
+    source = save(obs=np.ones((50, 1)), acts=np.zeros(50, int))
+    clone = train("loss=bc", source, "env.id=toys:Brittle-v0", "compile=false")
+    wrecking = "loss=a2c", "loss._target_=toys.prefers_one", f"init_from={clone}", "optimizer.lr=1"
+    options = *wrecking, "total_steps=800", "eval.every=200", "rollout_length=5", "compile=false"
+    run = train(*options)
+    logged = scalars(run)
+    trials = [value for _, value in logged["fine_tune/trial_return"]]
+    assert (len(trials), trials[0], trials[-1]) == (21, 5, 0)
+    assert [value for _, value in logged["eval/return"]] == [5] * 4
+    assert torchpolicy.load(run).compute_actions([[1]])[0] == 0
+    assert result_of(run)["eval_env_steps"] == 5 * (21 * 3 + 4 * 2)
+    torchpolicy.train([f"resume={run}", "total_steps=840", "optimizer.lr=0"])
+    assert scalars(run)["fine_tune/trial_return"][-1] == (840, 0)  # the learner's own weights
+    assert result_of(train(*options, "fine_tune.trial_episodes=0"))["eval_return_mean"] == 0

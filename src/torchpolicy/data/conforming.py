@@ -51,7 +51,8 @@ def conform(dataset: Dataset, env: Spaces) -> None:
                     value = "NaN" if np.isnan(chunk[where]) else chunk[where]
                     place = dataset.place(steps[first + where[0]])
                     raise UserError(
-                        f"{name}{key} holds {value} in {place}, which is not in {leaf.space}.\nCorrect or drop that row, and check env.id."
+                        f"{name}{key} holds {value} in {place}, which is not in {leaf.space}.\n"
+                        "Correct or drop that row, and check env.id."
                     )
             # Floats are never widened: the network does that, one minibatch at a time.
             narrower = array.dtype.kind == leaf.dtype.kind == "f" and array.itemsize <= 4

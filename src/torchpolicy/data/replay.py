@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchpolicy.errors import UserError
-from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces
+from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces, nearest_zero
 from torchpolicy.spaces.states import NEXT, state_leaves
 
 MAX_BYTES = 16 * 2**30
@@ -37,6 +37,8 @@ class Replay:
                 "Lower total_steps, or use a smaller dataset."
             )
         self.columns = {name: np.zeros(capacity, kind) for name, kind in kinds.items()}
+        for name, legal in nearest_zero(leaves, 1).items():  # programs are tried out on row 0
+            self.columns[name][:1] = legal
         self.size, self._endings = 0, 0
         self._train_ratio, self._rng = train_ratio, np.random.default_rng(seed)
 

@@ -80,11 +80,12 @@ class DynamicsModel(nn.Module):
         # Within the space's bounds too, unless the env itself has stepped outside them.
         self.limits[0] = (low - margin).maximum(self.bounds[0].minimum(low))
         self.limits[1] = (high + margin).minimum(self.bounds[1].maximum(high))
-        # Where only terminal states lie farther out, the wall is at the last that survived. There
+        # Where only terminal states lie farther out, the wall is just past the last survivor. There
         # is none at a bound, which may simply stop the state, nor for an entry that never varies.
         inside = torch.stack([self.limits[0] > self.bounds[0], self.limits[1] < self.bounds[1]])
         open_ends = self.limits.where(inside & (high > low), -_NOTHING.to(low.dtype))
-        self.walls.copy_(self.survived.where(self.survived != self.seen, open_ends))
+        fatal = self.survived.lerp(self.seen, MARGIN)
+        self.walls.copy_(fatal.where(self.survived != self.seen, open_ends))
         self.endings += rows["terminated"].sum()
 
     def loss(self, rows: Tensors) -> Tensor:

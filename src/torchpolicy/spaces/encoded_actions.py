@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
 from torchpolicy.spaces.distributions import BoxDistribution
-from torchpolicy.spaces.leaves import Arrays, Leaves, as_tensors, categories
+from torchpolicy.spaces.leaves import Leaves, as_tensors, nearest_zero
 from torchpolicy.spaces.observations import OneHot
 
 
@@ -23,19 +22,7 @@ class ActionEncoder(nn.Module):
             for name, leaf in self.leaves.items()
         }
         self.parts = nn.ModuleList(self._parts.values())
-        self.size = self(as_tensors(self.initial(1))).shape[1]
-
-    def initial(self, rows: int) -> Arrays:
-        """The legal action nearest zero."""
-        arrays = self.leaves.zeros(rows)
-        for name, leaf in self.leaves.items():
-            if leaf.is_box:
-                low, high = leaf.space.low, leaf.space.high
-            else:
-                counts, low = (array.reshape(leaf.shape) for array in categories(leaf.space))
-                high = low + counts - 1
-            arrays[name][...] = np.clip(0, low, high)
-        return arrays
+        self.size = self(as_tensors(nearest_zero(self.leaves, 1))).shape[1]
 
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         encoded = [
@@ -46,13 +33,14 @@ class ActionEncoder(nn.Module):
 
 
 class PreviousAction(ActionEncoder):
-    """Before an episode's first step, it is the `initial` action."""
+    """Before an episode's first step, it is the action nearest zero."""
 
     at_start: Tensor
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__("prev_action", space)
-        self.register_buffer("at_start", self(as_tensors(self.initial(1))), persistent=False)
+        at_start = self(as_tensors(nearest_zero(self.leaves, 1)))
+        self.register_buffer("at_start", at_start, persistent=False)
 
     def encode(self, inputs: Mapping[str, Tensor], episode_start: Tensor | None) -> Tensor:
         features: Tensor = self(inputs)

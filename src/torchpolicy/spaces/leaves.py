@@ -72,6 +72,19 @@ def as_tensors(arrays: Mapping[str, np.ndarray]) -> Tensors:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
+def nearest_zero(leaves: Mapping[str, Leaf], rows: int) -> Arrays:
+    """A batch of legal values."""
+    arrays = {}
+    for name, leaf in leaves.items():
+        if leaf.is_box:
+            low, high = leaf.space.low, leaf.space.high
+        else:
+            counts, low = (array.reshape(leaf.shape) for array in categories(leaf.space))
+            high = low + counts - 1
+        arrays[name] = np.full((rows, *leaf.shape), np.clip(0, low, high), leaf.dtype)
+    return arrays
+
+
 def categories(space: spaces.Space) -> tuple[np.ndarray, np.ndarray]:
     """For each choice in a discrete leaf: how many values it has, and the first of them."""
     if isinstance(space, spaces.Discrete):

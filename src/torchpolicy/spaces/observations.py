@@ -85,7 +85,7 @@ class Image(Preprocessor):
 def preprocessor(leaf: Leaf, config: ModelConfig) -> Preprocessor:
     if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
         return OneHot(leaf.space)
-    if _is_image(leaf, config.encoder):
+    if is_image(leaf, config.encoder):
         # Convolutions run a third faster on channels-last memory, but it would break `.view`.
         return Image(leaf, torch.channels_last if is_built_in(config) else torch.contiguous_format)
     return Vector(leaf, config.normalize_observations and leaf.is_box)
@@ -99,7 +99,7 @@ def check_category_count(space: spaces.Space) -> None:
         )
 
 
-def _is_image(leaf: Leaf, encoder: str) -> bool:
+def is_image(leaf: Leaf, encoder: str) -> bool:
     if encoder == "mlp" or not 2 <= len(leaf.shape) <= 4:
         return False
     if encoder == "cnn":

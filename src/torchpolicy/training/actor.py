@@ -6,7 +6,7 @@ from functools import partial
 from torchpolicy.envs.base import BatchedEnv, Episode
 from torchpolicy.fastpath import Mode, Program
 from torchpolicy.policy import TorchPolicy
-from torchpolicy.spaces.leaves import Arrays, as_tensors
+from torchpolicy.spaces.leaves import Arrays, as_tensors, nearest_zero
 
 
 class Actor:
@@ -26,7 +26,7 @@ class Actor:
         previous = network.previous_action
         # What one step hands to the next.
         self.state = network.initial_state(env.num_envs)
-        self.state |= previous.initial(env.num_envs) if previous else {}
+        self.state |= nearest_zero(previous.leaves, env.num_envs) if previous else {}
         available = env.frame | self.state | {"prev_reward": env.rewards}
         self.inputs = {name: available[name] for name in network.env_inputs + network.state_inputs}
         wanted = [*network.actions, *network.state_outputs, *outputs]

@@ -7,12 +7,14 @@ import numpy as np
 from torchpolicy.data.replay import Replay
 from torchpolicy.dynamics import Dynamics
 from torchpolicy.envs.source import EnvSource
+from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs.metrics import Tally, means
 from torchpolicy.schedules import interpolate
 from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.spaces.leaves import Arrays
+from torchpolicy.spaces.observations import is_image
 from torchpolicy.training import plan
 from torchpolicy.training.algorithm import Algorithm, global_random_state
 from torchpolicy.training.evaluation import Evaluator
@@ -41,6 +43,7 @@ class Dyna(Algorithm):
         updates: int,
     ) -> None:
         """`stored` has the rows that the replay starts with, from a dataset or a checkpoint."""
+        _refuse_what_has_no_model(policy)
         self._policy, self._gate, self.steps, self.updates = policy, gate, steps, updates
         config, mode = policy.config, plan.update_mode(policy)
         assert config.dynamics is not None and config.imagination is not None
@@ -186,3 +189,19 @@ class Dyna(Algorithm):
 
     def close(self) -> None:
         self._explorer.env.close()
+
+
+def _refuse_what_has_no_model(policy: TorchPolicy) -> None:
+    network = policy.network
+    for name, leaf in network.obs.items():
+        if leaf.is_box and is_image(leaf, "auto"):
+            raise UserError(
+                f"loss=dyna cannot model images, and {name} has shape {leaf.shape}.\n"
+                "Use loss=ppo; or, if it is no image, gymnasium.wrappers.FlattenObservation."
+            )
+    if "episode_start" in network.env_inputs:
+        raise UserError(
+            "loss=dyna imagines from single states, so it cannot train a recurrent model or use "
+            "model.prev_action or model.prev_reward.\nUse model=auto, with "
+            "gymnasium.wrappers.FrameStackObservation if the state is hidden; or use loss=ppo."
+        )

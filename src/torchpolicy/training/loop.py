@@ -62,7 +62,7 @@ class Loop:
         config, algorithm, record = self.policy.config, self.algorithm, self.record
         start = algorithm.steps
         self._logged_at = start - algorithm.busy
-        self._logs = cadence.of_logs(config, start)
+        self._logs = cadence.of_logs(config, self._logged_at)
         evaluations = cadence.of_evaluations(config, record.eval_at_step or 0)
         trials = cadence.of_trials(config, self.gate.tried_at if self.gate else 0)
         saves = cadence.of_checkpoints(config, start)

@@ -28,6 +28,10 @@ def summary(path: Path, config: Config, result: dict[str, Any]) -> str:
         mean, std = result["eval_return_mean"], result["eval_return_std"]
         lines.append(f"Evaluation return: {mean:.2f} +- {std:.2f}{best}")
 
+    if config.dynamics is not None:
+        spent = (result[f"{kind}env_steps"] for kind in ("", "eval_", "resume_"))
+        lines.append("Real steps: {:,} to learn, {:,} to evaluate, {:,} to resume".format(*spent))
+
     where, value, program = shlex.quote(str(path)), quote(str(path)), _command("torchpolicy")
     lines += [f"Run: {path}", "", "Next:", f"  {_command('tensorboard')} --logdir {where}"]
     has_env, resume = (
