@@ -30,8 +30,8 @@ def test_every_option_composes(file):
     if group == "exploration" and file.stem != "sample":
         with pytest.raises(UserError, match="cannot work with loss=a3c"):
             configure(f"{group}={file.stem}")
-    else:
-        assert getattr(configure(f"{group}={file.stem}", *extra), group)
+        extra += ["loss=dyna"]
+    assert getattr(configure(f"{group}={file.stem}", *extra), group)
 
 
 @pytest.mark.parametrize("file", sorted(EXPERIMENTS.glob("*.yaml")), ids=lambda f: f.stem)
