@@ -31,10 +31,11 @@ checkpoint:
   every: null         # env steps; null: a tenth of the run, or 5 minutes; 0: only at the end
 log_every: null       # env steps; null: a hundredth of the run, or 10 seconds
 
-device: auto
+device: auto          # cpu, cuda or cuda:N; auto: a GPU for images and large networks
 threads: auto         # per process
 compile: auto         # true: always compile; false: plain eager torch
-engine: local
+engine: local         # ray: A3C's workers are Ray actors, here or on the cluster at RAY_ADDRESS
+rank_timeout: 900     # seconds that the ranks of a torchrun job wait for each other
 hooks: null           # a subclass of torchpolicy.Hooks: +hooks._target_=my_module.MyHooks
 
 hydra:
@@ -46,4 +47,7 @@ hydra:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${name}-${unique_id:}
   sweep:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}-${name}-${unique_id:}
-    subdir: ${hydra.job.num}
+    subdir: ${job_name:${hydra.job.num},${hydra.overrides.task}}
+  callbacks:
+    sweeps:
+      _target_: torchpolicy.config.sweeps.SweepSetup

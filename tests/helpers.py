@@ -81,10 +81,10 @@ def scalars(run):
     return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
 
 
-def start(*arguments, cwd, **environment):
+def start(*arguments, cwd, program=("-m", "torchpolicy"), **environment):
     """`torchpolicy ARGUMENTS` in a process group of its own."""
     return subprocess.Popen(
-        [sys.executable, "-m", "torchpolicy", *map(str, arguments)],
+        [sys.executable, *map(str, program), *map(str, arguments)],
         cwd=cwd,
         env=os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment,
         stdout=subprocess.PIPE,

@@ -1,14 +1,12 @@
 import os
-import shlex
 import shutil
 import signal
 import subprocess
 import sys
 
-import numpy as np
 import psutil
 import pytest
-from helpers import ROOT, command, result_of, same, start, wait_until
+from helpers import ROOT, command, result_of, start, wait_until
 
 import torchpolicy
 from torchpolicy import UserError
@@ -64,31 +62,6 @@ def test_a_signal_leaves_a_checkpoint_and_no_process(tmp_path, number, to_group,
         assert "Traceback" not in output
         assert result_of(run)["status"] == "interrupted"
         assert counted > 0
-
-
-def test_a_sweep_outlives_failures_and_its_jobs_are_ordinary_runs(tmp_path, train):
-    envs = "env.id=NoSuch-v0,CartPole-v1,toys:Faulty-v0,Acrobot-v1"
-    where = "hydra.sweep.dir='my sweep, a=1'"
-    code, output = command("train", "-m", "loss=a2c", envs, *SHORT, where, cwd=tmp_path)
-    jobs = [tmp_path / "my sweep, a=1" / str(number) for number in range(4)]
-    assert code == 1
-    assert all("Traceback" in (jobs[number] / "train.log").read_text() for number in (0, 2))
-    alone = train("loss=a2c", "env.id=Acrobot-v1", *SHORT)
-    assert same(torchpolicy.load(jobs[3]).get_weights(), torchpolicy.load(alone).get_weights())
-
-    printed = next(line for line in output.splitlines() if "resume=" in line)
-    assert command(*shlex.split(printed)[1:], cwd=tmp_path)[0] == 0
-    assert result_of(jobs[1])["env_steps"] >= 400
-
-
-def test_joblib_jobs_start_workers_and_honour_threads(tmp_path):
-    (folder := tmp_path / "streams").mkdir()
-    sweep = "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1", "threads=3"
-    env = "env.id=toys:Recorder-v0", f"+env.kwargs.folder={folder}", "compile=false"
-    code, output = command("train", *sweep, *env, *SHORT, "hydra.sweep.dir=sweep", cwd=tmp_path)
-    assert code == 0, output
-    assert [result_of(tmp_path / "sweep" / job)["status"] for job in "01"] == ["finished"] * 2
-    assert {row[2] for file in folder.iterdir() for row in np.loadtxt(file, ndmin=2)} == {3}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -313,3 +313,43 @@ def one_number(obs, action, next_obs):
 
 def always_last(choices, rng, *, shift=0):
     return choices.greedy * 0 + 1 + shift
+
+
+def by_rank(output, batch, *, first, second):
+    """Its gradient for the critic's last bias is `first` on rank 0, and `second` on the others."""
+    weight = first if os.environ["RANK"] == "0" else second
+    return weight * output.value.mean(), {}
+
+
+def nan_on_one_rank(output, batch):
+    return output.value.mean() * (torch.nan if os.environ["RANK"] == "1" else 1), {}
+
+
+def actor_on_one_rank(output, batch):
+    return (output.logp if os.environ["RANK"] == "1" else output.value).mean(), {}
+
+
+class OnlyBias(Linear):
+    def build(self):
+        for parameter in self.parameters():
+            parameter.requires_grad_(parameter is self.critic.bias)
+        nn.init.zeros_(self.critic.bias)
+
+
+class KilledOnce(Counter):
+    """Kills the first process that gets 40 steps into it."""
+
+    def __init__(self, marker):
+        super().__init__()
+        self.marker, self.steps = marker, 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 40 and os.environ.get("RANK") != "0" and not os.path.exists(self.marker):
+            with open(self.marker, "w") as file:
+                file.write(os.environ["HOME"])
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+
+gym.register("KilledOnce-v0", KilledOnce)

@@ -4,3 +4,4 @@ backend: auto       # sync: in process; async: in subprocesses
 action_masks: true  # obey the env's invalid-action masks, if it has any
 reward_clip: null   # learn from rewards clipped to this size; returns are reported unclipped
 log_info: []        # keys of an episode's last info, logged as episode/KEY
+replay_on_resume: true  # repeats actions to resume exactly; false, as for hardware: new episodes

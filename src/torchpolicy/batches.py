@@ -62,10 +62,12 @@ class BatchReader:
             layout["rows"] = np.arange(np.prod(leading)).reshape(leading)
             layout["state_rows"] = np.arange(leading[0])
             arrays |= self._state(batch.get("state"), leading[0])
-        actions = {name: torch.tensor(arrays[name]) for name in network.actions}
+        actions = {name: torch.tensor(arrays[name]).to(network.device) for name in network.actions}
         samples = network.distribution.from_env(actions, "action")
         arrays = {name: array for name, array in arrays.items() if name not in actions}
-        return arrays | {name: sample.numpy() for name, sample in samples.items()} | layout
+        return (
+            arrays | {name: sample.numpy(force=True) for name, sample in samples.items()} | layout
+        )
 
     def _inputs(self, given: Mapping[str, Any], axes: int) -> tuple[Arrays, Shape]:
         network = self._network

@@ -30,6 +30,10 @@ def _dispatch(arguments: list[str]) -> None:
 
         return train_from_command_line(arguments[1:])
     options = vars(_parser().parse_args(arguments))
+    if options["command"] == "report":  # which needs no torch
+        from torchpolicy.reports.report import report
+
+        return report(options["folder"], options["output"])
     from torchpolicy import commands
 
     getattr(commands, options.pop("command"))(**options)
@@ -59,4 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--video", type=Path, help="a .mp4 or .gif file")
     evaluate.add_argument("--video-episodes", type=int, default=1, help="how many to film")
     export.add_argument("--output", type=Path, required=True, help="a .onnx or .pt2 file")
+    report = commands.add_parser("report", help="rank the runs of a sweep, and plot them")
+    report.add_argument("folder", type=Path, help="a sweep's folder, or any that holds runs")
+    report.add_argument("--output", type=Path, help="a folder; default: FOLDER/report")
     return parser

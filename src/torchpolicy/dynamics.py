@@ -12,12 +12,13 @@ from torchpolicy.batches import read_leaves, refuse
 from torchpolicy.config.schema import Config, Target
 from torchpolicy.config.targets import locate
 from torchpolicy.config.validation import parse
+from torchpolicy.devices import moved
 from torchpolicy.errors import UserError
 from torchpolicy.models.dynamics import DynamicsModel
 from torchpolicy.policy import spaces_of
 from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.spaces.checks import Checker
-from torchpolicy.spaces.leaves import Leaves, Spaces, Tensors, as_tensors
+from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces, Tensors, as_tensors
 from torchpolicy.spaces.masks import MASK, MaskLayout
 from torchpolicy.spaces.states import NEXT
 
@@ -27,6 +28,7 @@ class Prediction(NamedTuple):
     reward: np.ndarray
     termination: np.ndarray  # its probability
     disagreement: np.ndarray  # between the members, in standard deviations of the change
+    next_action_mask: np.ndarray | None  # if the env gives masks beside its observation
 
 
 class Dynamics:
@@ -52,7 +54,7 @@ class Dynamics:
         actions: Any,
         *,
         action_mask: Any = None,
-        rng: np.random.Generator | None = None,
+        rng: np.random.Generator | int | None = None,
     ) -> Prediction:
         """The ensemble's mean; or with `rng`, a sample such as the policy trains on."""
         rows = read_leaves("obs", self._obs, obs_batch, 1)
@@ -64,22 +66,34 @@ class Dynamics:
             if action_mask is None:
                 raise UserError("this model was trained with action masks: pass action_mask.")
             rows[MASK] = MaskLayout(*self.spaces[:2]).flatten(action_mask, count)
-        rows |= {} if rng is None else self.model.noise(rng, count)
+        rows |= {} if rng is None else self.model.noise(np.random.default_rng(rng), count)
         outputs = self.step(as_tensors({name: array.copy() for name, array in rows.items()}))
         next_obs = self._obs.nest({name: outputs[NEXT + name].numpy() for name in self._obs})
-        return Prediction(next_obs, *(outputs[name].numpy() for name in Prediction._fields[1:]))
+        arrays = {name: tensor.numpy() for name, tensor in outputs.items()}
+        self.check(arrays)
+        return Prediction(
+            next_obs,
+            arrays["reward"],
+            arrays["termination"],
+            arrays["disagreement"],
+            arrays.get(NEXT + MASK),
+        )
 
     def step(self, rows: Tensors) -> Tensors:
         """`DynamicsModel.predict`, with the user's functions in place of what they compute."""
+        rows = moved(rows, self.model.device)
         outputs = self.model.predict(rows)
-        return outputs | {name: self._call(name, rows | outputs) for name in self.functions}
+        return outputs | {name: self.call(name, rows | outputs) for name in self.functions}
 
-    def _call(self, name: str, rows: Tensors) -> Tensor:
+    def call(self, name: str, rows: Tensors) -> Tensor:
         target, function = self.functions[name]
         groups = ((self._obs, ""), (self._actions, ""), (self._obs, NEXT))
         # Copies, since the function may change them.
         given = [x.nest({k: rows[prefix + k].clone() for k in x}) for x, prefix in groups]
-        result = torch.as_tensor(function(*given, **target.options), dtype=torch.float32).detach()
+        returned = function(*given, **target.options)
+        if not isinstance(returned, Tensor | np.ndarray | list | int | float):
+            raise UserError(f"{target.target} returned {returned!r}.\nReturn a tensor.")
+        result = torch.as_tensor(returned, dtype=torch.float32).detach().to(self.model.device)
         count = len(rows["reward"])
         if result.shape not in ((count,), (count, 1)):
             raise UserError(
@@ -87,6 +101,17 @@ class Dynamics:
                 "It is given batches of obs, action and next_obs; return one value for each row."
             )
         return result.reshape(count)
+
+    def check(self, outputs: Arrays) -> None:
+        """What the user's functions returned. Apart from `step`, which may be traced."""
+        for name in self.functions.keys() & outputs.keys():
+            values, wanted = outputs[name], "finite" if name == "reward" else "from 0 to 1"
+            good = np.isfinite(values) if name == "reward" else (values >= 0) & (values <= 1)
+            if not good.all():
+                raise UserError(
+                    f"{self.functions[name][0].target} returned {values[~good][0]}.\nA {name} must "
+                    f"be {wanted}, also for imagined states a little outside those seen."
+                )
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Dynamics":

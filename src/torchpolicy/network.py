@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from torchpolicy.config.schema import Config
 from torchpolicy.config.targets import check_arguments, locate
+from torchpolicy.devices import moved
 from torchpolicy.errors import UserError
 from torchpolicy.models import Model
 from torchpolicy.spaces.actions import ActionDistribution
@@ -84,6 +85,10 @@ class Network(nn.Module):
         assert isinstance(distribution, ActionDistribution)
         return distribution
 
+    @property
+    def device(self) -> torch.device:
+        return self.value_normalizer.shift.device
+
     def initial_state(self, rows: int) -> dict[str, np.ndarray]:
         sizes = zip(self.state_inputs, self.model.state_sizes, strict=True)
         return {name: np.zeros((rows, size), np.float32) for name, size in sizes}
@@ -93,6 +98,7 @@ class Network(nn.Module):
 
         The rows are sequences of `steps` steps laid end to end; the state has one row for each.
         """
+        inputs = moved(inputs, self.device)
         rows = inputs[next(iter(self.obs))].shape[0]
         features = self.model.encode(self._encode(inputs))
         state = [inputs[name] for name in self.state_inputs]
@@ -117,6 +123,7 @@ class Network(nn.Module):
     def act(self, inputs: Tensors, wanted: Collection[str] | None = None) -> Tensors:
         """The `wanted` ones of `action...`, `sample...`, `unclipped...`, `logits`, `logp`, `value`
         (in reward units) and `state_out_N`. Samples if `inputs` holds noise."""
+        inputs = moved(inputs, self.device)
         with torch.no_grad():
             logits, value, state = self(inputs)
             outputs = self.distribution.choose(logits, inputs)
@@ -133,7 +140,7 @@ class Network(nn.Module):
 
     def merge(self, moments: Tensors, rows: int) -> Tensors:
         for name, normalizer in self.normalizers.items():
-            normalizer.merge(moments[f"moments.{name}"], rows)
+            normalizer.merge(moments[f"moments.{name}"].to(self.device), rows)
         return {}
 
     def _encode(self, inputs: Tensors) -> Any:

@@ -9,11 +9,14 @@ from torch import Tensor, nn
 
 from torchpolicy.config.schema import LossConfig
 from torchpolicy.config.targets import locate
+from torchpolicy.devices import moved
 from torchpolicy.errors import UserError
 from torchpolicy.losses.policy_gradient import Loss, Output
 from torchpolicy.network import Network
 from torchpolicy.schedules import interpolate
 from torchpolicy.spaces.leaves import Tensors
+
+_NOT_BY_ROW = ("coefficients", "keep", "advantage_moments")
 
 
 class Objective:
@@ -22,6 +25,7 @@ class Objective:
     Beside the batch's columns it takes `coefficients`; `rows`, which picks a minibatch ([B], or
     [B, steps] for sequences); and optionally `keep`, which picks the rows that are not padding.
     A sequence's state is that of its first row, unless `state_rows` says where to find it.
+    With `advantage_moments`, the advantages are standardised by those rather than by the loss.
     """
 
     def __init__(self, network: Network, config: LossConfig) -> None:
@@ -41,22 +45,23 @@ class Objective:
 
     def __call__(self, inputs: Tensors) -> Tensors:
         network, batch = self._network, dict(inputs)
-        coefficients = dict(zip(self._points, batch.pop("coefficients").unbind(), strict=True))
-        rows, keep = batch.pop("rows", None), batch.pop("keep", None)
+        rows = batch.pop("rows", None)
+        whole: Tensors = {name: batch.pop(name) for name in _NOT_BY_ROW if name in batch}
         steps, state = 1, {}
         if rows is not None:
             first, steps = (rows[:, 0], rows.shape[1]) if rows.ndim == 2 else (rows, 1)
             first = batch.pop("state_rows", first)
             state = {name: batch.pop(name).index_select(0, first) for name in network.state_inputs}
             batch = {name: x.index_select(0, rows.flatten()) for name, x in batch.items()}
+        batch, state, whole = (moved(each, network.device) for each in (batch, state, whole))
         network.train()
         try:
             with torch.enable_grad():
                 logits, value, following = network(batch | state, steps)
-                if keep is not None:
+                if (keep := whole.get("keep")) is not None:
                     logits, value = logits.index_select(0, keep), value.index_select(0, keep)
                     batch = {name: x.index_select(0, keep) for name, x in batch.items()}
-                total, statistics = self._evaluate(logits, value, batch, coefficients)
+                total, statistics = self._evaluate(logits, value, batch, whole)
                 gradient = flat_gradient(total, network.model)
         finally:
             network.eval()
@@ -66,16 +71,19 @@ class Objective:
             "statistics": torch.stack([x.detach().float() for x in statistics.values()]),
         }
 
-    def _evaluate(
-        self, logits: Tensor, value: Tensor, batch: Tensors, coefficients: Tensors
-    ) -> Loss:
+    def _evaluate(self, logits: Tensor, value: Tensor, batch: Tensors, whole: Tensors) -> Loss:
+        coefficients = dict(zip(self._points, whole["coefficients"].unbind(), strict=True))
+        arguments = self._config.options | coefficients
         distribution, normalizer = self._network.distribution, self._network.value_normalizer
         if "returns" in batch:
             batch["returns"] = normalizer(batch["returns"])
-        if "advantages" in batch:
+        if "advantage_moments" in whole:
+            mean, std = whole["advantage_moments"].unbind()
+            batch["advantages"] = (batch["advantages"] - mean) / (std + 1e-8)
+            arguments["normalize_advantages"] = False
+        elif "advantages" in batch:
             batch["advantages"] = batch["advantages"] * normalizer.scale
         logp, entropy = distribution.log_prob(logits, batch), distribution.entropy(logits)
-        arguments = self._config.options | coefficients
         return self._loss(Output(logp, entropy, value, logits), _Columns(batch), **arguments)
 
     def _check(self, statistics: Tensors) -> None:

@@ -14,6 +14,7 @@ from torchpolicy.batches import BatchReader, to_numpy
 from torchpolicy.config.schema import Config
 from torchpolicy.config.targets import check_arguments, is_built_in, locate
 from torchpolicy.config.validation import parse
+from torchpolicy.devices import CPU
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode, Repeated
 from torchpolicy.hooks import Hooks
@@ -54,10 +55,24 @@ class TorchPolicy:
     def _flatten_parameters(self) -> None:
         self.updater = Updater(self.model, self.config, self.hooks)
         self._act = Repeated(self.network.act, self.network, self.acting_mode, CALLS_BEFORE_TRACING)
-        compiles = self.config.compile is True
+        compiles = self.config.compile is True and self.device == CPU
         mode = Mode.COMPILE if compiles else self.learning_mode
         patience = 0 if compiles else CALLS_BEFORE_TRACING
         self._gradients = Repeated(self.objective, self.network, mode, patience)
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
+
+    def to(self, device: torch.device | str) -> "TorchPolicy":
+        """Moves the weights and the optimizer. Arguments and results stay NumPy arrays."""
+        with self._lock:
+            if torch.device(device) != self.device:
+                optimizer = checkpoints.snapshot(self.updater.state())
+                self.network.to(device)
+                self._flatten_parameters()
+                self.updater.load_state(optimizer)
+        return self
 
     def reconfigure(self, config: Config) -> None:
         """For settings that leave the network as it is, such as the length of the run."""
@@ -69,7 +84,7 @@ class TorchPolicy:
         config = self.config
         trusted = is_built_in(config.model) and is_built_in(config.model.distribution)
         traces = trusted if config.compile == "auto" else config.compile
-        return Mode.REPLAY if traces else Mode.EAGER
+        return Mode.REPLAY if traces and self.device == CPU else Mode.EAGER
 
     @property
     def learning_mode(self) -> Mode:
@@ -162,7 +177,9 @@ class TorchPolicy:
     def get_weights(self) -> Arrays:
         """Parameters, buffers and normaliser statistics, by name."""
         with self._lock:
-            return {name: x.numpy().copy() for name, x in self.network.state_dict().items()}
+            return {
+                name: x.numpy(force=True).copy() for name, x in self.network.state_dict().items()
+            }
 
     def set_weights(self, weights: Mapping[str, Any]) -> None:
         with self._lock:
@@ -178,7 +195,8 @@ class TorchPolicy:
         from torchpolicy.runs.export import export
 
         with self._lock:
-            return export(self.network, Path(path))
+            on_cpu = self if self.device == CPU else self.from_state(self.state())
+            return export(on_cpu.network, Path(path))
 
     def export_checkpoint(self, path: str | PathLike[str]) -> Path:
         """Writes a `.safetensors` file, or a directory, that `torchpolicy.load` opens."""

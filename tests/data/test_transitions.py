@@ -41,6 +41,12 @@ def test_every_way_of_saving_the_last_observations_gives_the_same_rows(tmp_path,
     assert rows["known"].all()
 
 
+def test_shuffled_steps_keep_their_own_next_observations(tmp_path):
+    rows = read(tmp_path, next_obs=[1.0, 7, 8, 9], terminals=[0, 0, 0, 0])
+    assert rows["next_obs"].ravel().tolist() == [1, 7, 8, 9]
+    assert rows["previous"].tolist() == [-1, 0, -1, -1]
+
+
 def test_without_last_observations_no_step_crosses_episodes(tmp_path):
     rows = read(tmp_path, **ENDS)
     assert rows["obs"].ravel().tolist() == [0, 1, 10]
@@ -55,7 +61,7 @@ def test_without_last_observations_no_step_crosses_episodes(tmp_path):
         (ENDS | {"rewards": None}, "has no rewards"),
         ({"dones": [0, 1, 0, 1]}, "dones may mark time limits"),
         (ENDS | {"next_obs": [1.0, 2]}, "next_obs must be shaped like observations"),
-        (ENDS | {"next_obs": [1.0, 2, 11, np.nan]}, "final observations holds NaN in row 3"),
+        (ENDS | {"next_obs": [1.0, 2, 11, np.nan]}, "next observations holds NaN in row 3"),
     ],
 )
 def test_a_dataset_that_would_teach_wrong_dynamics_is_refused(tmp_path, arrays, message):

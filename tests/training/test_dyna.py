@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import configure, result_of, same, sample, scalars
-from toys import Camera, Counter, Faulty, Masked, SignalAt, Strict
+from toys import Camera, Counter, Masked, SignalAt, Strict
 
 import torchpolicy
 from torchpolicy import UserError, commands
@@ -154,6 +154,9 @@ def test_the_users_functions_replace_the_predictions(train):
     run = train(*FITTED, *own, "loss.termination_function=toys.past_one", env=Counter)
     episode, _ = imagine(run, start=0, horizon=5)
     assert (episode.length, episode.total_reward) == (2, pytest.approx(2 + 4, abs=0.01))
+    assert torchpolicy.load_dynamics(run).model.seen_rewards.ravel().tolist() == [2, 6]
+    with pytest.raises(UserError, match="A termination must be from 0 to 1"):
+        train(*TINY, "loss.termination_function=toys.doubled", env=Counter)
     with pytest.raises(UserError, match=r"one_number returned shape \(\) for 8 rows"):
         train(*TINY, own[0], "loss.reward_function=toys.one_number", env=Counter)
 
@@ -177,6 +180,7 @@ def test_a_relapse_is_not_released(train):
     torchpolicy.train([f"resume={run}", "total_steps=70", "dynamics.updates=1"])
     assert scalars(run)["dynamics/imagined_return"][-1][1] < 1
     assert same(torchpolicy.load(run).get_weights(), learned)
+    assert result_of(run)["released_at_step"] == 60
     assert result_of(run)["eval_return_mean"] == 5
 
 
@@ -196,13 +200,33 @@ def test_stopping_changes_nothing_and_its_real_steps_are_counted(train, tmp_path
     steps = [step for step, _ in scalars(run)["schedule/lr"]]
     assert steps == [step for step, _ in scalars(whole)["schedule/lr"]]
     counts = [result_of(run)[f"{kind}env_steps"] for kind in ("", "eval_", "resume_")]
-    assert counts == [60, 2 * 18, 40 % 18 if updates == 3 else 60 % 18]
+    assert counts == [60, 2 * 18, 40 % 18 if updates == 3 else 0]
 
 
-def test_real_steps_outlive_an_error(train, tmp_path):
-    with pytest.raises(ZeroDivisionError):
-        train(*TINY, "checkpoint.every=0", env=lambda: Faulty("raise", at=7))
+@pytest.mark.parametrize(("fault", "backend"), [("raise", "sync"), ("kill", "async")])
+def test_real_steps_outlive_an_error(train, tmp_path, fault, backend):
+    env = "env.id=toys:Faulty-v0", f"+env.kwargs.fault={fault}", f"env.backend={backend}"
+    with pytest.raises((ZeroDivisionError, UserError)):
+        train(*TINY, "checkpoint.every=0", *env)
     assert replay_of(tmp_path / "run0")["obs"].ravel().tolist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_run_whose_model_diverged_goes_on_at_a_lower_rate(train, tmp_path):
+    with pytest.raises(UserError, match=r"Lower dynamics\.optimizer\.lr"):
+        train(*TINY, "dynamics.optimizer.lr=1e12", "exploration._target_=toys.always_last")
+    changes = "dynamics.optimizer.lr=1e-3", "env.replay_on_resume=false", "exploration=sample"
+    run = torchpolicy.train([f"resume={tmp_path}/run0", *changes])
+    assert torchpolicy.load_dynamics(run).model.rewards.count == 60
+    assert result_of(run)["resume_env_steps"] == 0
+    assert not replay_of(run)["action"][20:].all()
+
+
+def test_a_policy_from_another_run_is_not_made_curious(train):
+    options = *TINY, "env.id=Pendulum-v1"
+    first, others = (train(*options, f"imagination.curiosity={x}") for x in (0, 9))
+    assert not same(replay_of(first), replay_of(others))
+    start = *options, f"init_from={first}"
+    assert same(*(replay_of(train(*start, f"imagination.curiosity={x}")) for x in (0, 9)))
 
 
 def test_a_dataset_seeds_the_replay_and_a_clone_the_policy(train):

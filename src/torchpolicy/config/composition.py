@@ -18,6 +18,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from torchpolicy.config.schema import Config, LossConfig, Target, is_cloning
+from torchpolicy.config.sweeps import name_jobs_by
 from torchpolicy.config.targets import locate
 from torchpolicy.config.validation import LOSSES_THAT_TAKE, validate
 from torchpolicy.errors import UserError
@@ -51,6 +52,7 @@ def register() -> None:
     OmegaConf.register_new_resolver(
         "unique_id", lambda: secrets.token_hex(3), use_cache=True, replace=True
     )
+    name_jobs_by([])
     for file in EXPERIMENTS.glob("*.yaml"):
         node = OmegaConf.load(file)
         ConfigStore.instance().store(file.stem, node, group="experiment", package="_global_")

@@ -18,6 +18,7 @@ from torchpolicy.errors import UserError, suggest
 _MAY_CHANGE = (
     *("total_steps", "optimizer.lr", "grad_clip", "schedule", "loss", "epochs", "minibatch_size"),
     *("workers", "eval", "checkpoint", "log_every", "threads", "compile", "device"),
+    *("engine", "rank_timeout", "env.replay_on_resume"),
     *("env.log_info", "data.patience", "data.source", "imagination", "exploration"),
     *("dynamics.every", "dynamics.updates", "dynamics.batch_size", "dynamics.optimizer.lr"),
 )
@@ -46,7 +47,8 @@ def make_job(
     # Groups first, as in Hydra, so that `schedule.factors` may come before `schedule=piecewise`.
     for override in sorted(_parse(overrides), key=lambda each: each.key_or_group not in choices):
         key, value, before = override.key_or_group, override.value(), copy.deepcopy(values)
-        if key in ("schedule", "exploration") and value != choices[key]:
+        replaced = key == "exploration" and not values[key]["_target_"].endswith(f".{value}")
+        if replaced or (key == "schedule" and value != choices[key]):
             with composition.hydra_context(), explained(overrides):
                 cfg, _ = composition.compose([f"{key}={value}"])
             values[key], choices[key] = OmegaConf.to_container(cfg[key]), value

@@ -1,5 +1,6 @@
 """The typed config. The YAML files in conf/ give the defaults and explain each key."""
 
+import re
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
@@ -26,6 +27,12 @@ def _sorted_points(points: Points) -> Points:
 
 def _as_points(value: Any) -> Any:
     return value if isinstance(value, list) else [(0, value)]
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name):
+        raise ValueError("should be auto, cpu, cuda or cuda:N")
+    return name
 
 
 def _named_target(value: Any) -> Any:
@@ -79,6 +86,7 @@ class EnvConfig(Section):
     action_masks: bool = True
     reward_clip: PositiveFloat | None = None
     log_info: list[str] = []
+    replay_on_resume: bool = True
 
     def filled_from(self, other: dict[str, Any]) -> dict[str, Any]:
         """The values of the env that a dataset or an earlier run names, under those given here."""
@@ -212,10 +220,11 @@ class Config(Section):
     eval: EvalConfig
     checkpoint: CheckpointConfig
     log_every: PositiveInt | None
-    device: Literal["auto", "cpu"]
+    device: Annotated[str, AfterValidator(_device)]
     threads: Annotated[PositiveInt, Field(le=1024)] | Literal["auto"]
     compile: bool | Literal["auto"]
-    engine: Literal["local"]
+    engine: Literal["local", "ray"]
+    rank_timeout: PositiveFloat = 900
     hooks: NamedTarget | None
 
     @property

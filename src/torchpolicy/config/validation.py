@@ -61,12 +61,13 @@ def validate(values: dict[str, Any]) -> Config:
 
 def _explain(error: ValidationError, values: dict[str, Any]) -> str:
     first = error.errors()[0]
-    *sections, name = path = _key_path(first["loc"], values, first["type"] == "missing")
+    missing = first["type"] == "missing" and not isinstance(first["loc"][-1], int)
+    *sections, name = path = _key_path(first["loc"], values, missing)
     key = ".".join(path)
     if first["type"] == "extra_forbidden":
         known = values[sections[0]] if sections else values
         return f"{key} is not a key.\n{suggest(name, set(known) - {name})}"
-    if first["type"] == "missing":
+    if missing:
         return f"{key} is missing.\nAdd +{key}=VALUE."
     reasons = [
         item["msg"].removeprefix("Value error, ").removeprefix("Input ")
@@ -138,6 +139,8 @@ def _check_dyna(config: Config) -> None:
                 raise UserError(
                     f"{target.target} must take (obs, action, next_obs): {error}."
                 ) from None
+    if dynamics.elites and loss.train_set_ratio == 1:
+        raise UserError("dynamics.elites are picked on held-out steps. Lower loss.train_set_ratio.")
     if (dynamics.elites or 0) > dynamics.members:
         raise UserError(f"dynamics.elites must be at most dynamics.members={dynamics.members}.")
     if any(not 1 <= steps < math.inf for _, steps in imagination.horizon):
@@ -168,6 +171,17 @@ def _check_combinations(config: Config) -> None:
             f"exploration={name} cannot work with loss={algorithm}, which must "
             "learn from its own samples.\nUse exploration=sample, and raise loss.entropy_coeff."
         )
+    for key in config.exploration.options if algorithm != "dyna" else ():
+        raise UserError(f"exploration.{key} has no effect with loss={algorithm}. Remove it.")
+    if config.eval.video and not config.eval.episodes:
+        raise UserError("eval.video has no effect with eval.episodes=0. Remove one of them.")
+    if config.engine == "ray" and algorithm != "a3c":
+        raise UserError(
+            f"engine=ray runs A3C's workers, so it has no effect with loss={algorithm}.\n"
+            "Remove it. To spread a2c, ppo or bc over machines, start them with torchrun."
+        )
+    if config.compile is True and config.device.startswith("cuda"):
+        raise UserError("compile=true has no effect on a GPU, where all runs eagerly. Remove it.")
     schedule = config.schedule
     used = {"constant": set(), "piecewise": {"factors"}}.get(schedule.kind, {"final_factor"})
     for key in schedule.model_fields_set - used - {"kind"}:

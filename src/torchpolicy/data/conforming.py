@@ -31,6 +31,8 @@ def check_shapes(dataset: Dataset, env: Spaces, owner: str) -> None:
 def conform(dataset: Dataset, env: Spaces) -> None:
     """Leaves the dataset with exactly the spaces' arrays, in their shapes and all legal."""
     steps, groups = np.arange(len(dataset)), _groups(dataset, env)
+    if dataset.next_observations is not None:
+        groups.append((f"the next {dataset.names[0]}", dataset.next_observations, env.observation))
     if dataset.final_observations is not None:
         groups.append(
             (f"the final {dataset.names[0]}", dataset.final_observations, env.observation)

@@ -26,6 +26,7 @@ class Dataset:
     marks_episodes: bool = True
     terminated: np.ndarray | None = None
     final_observations: Arrays | None = None  # one for each episode, after its last action
+    next_observations: Arrays | None = None  # or one for each step
     unclear_endings: str | None = None  # the name of flags that may include time limits
     spaces: Spaces | None = None  # if the dataset names them
     env: dict[str, Any] | None = None  # likewise, as values of the `env` config

@@ -61,7 +61,13 @@ def read_npz(path: Path, observation_space: spaces.Space | None, finals: bool = 
         starts[1:] |= columns[role][:-1]
         marked |= bool(columns[role].any())
 
-    last = _final_rows(observations, following, starts, names) if finals else None
+    wanted = {key: (rows, *array.shape[1:]) for key, array in observations.items()}
+    if following and {key: array.shape for key, array in following.items()} != wanted:
+        raise UserError(
+            f"{names['next_observations']} must be shaped like {names['observations']}, with one "
+            f"row for each of {rows} actions."
+        )
+    last = _final_rows(observations, starts) if finals and not following else None
     for role, group in (("observations", observations), ("action_mask", masks)):
         for key, array in group.items():
             group[key] = _without_final_rows(names[role] + key, array, starts)
@@ -71,6 +77,8 @@ def read_npz(path: Path, observation_space: spaces.Space | None, finals: bool = 
     if terminated is not None and names["terminals"].startswith("done"):
         unclear = None if "timeouts" in columns or not terminated.any() else names["terminals"]
         terminated = terminated & ~columns.get("timeouts", np.zeros(rows, bool))
+    if terminated is None and "timeouts" in columns:
+        terminated = np.zeros(rows, bool)
     return Dataset(
         observations,
         actions,
@@ -80,6 +88,7 @@ def read_npz(path: Path, observation_space: spaces.Space | None, finals: bool = 
         marks_episodes=marked,
         terminated=terminated,
         final_observations=last,
+        next_observations=following or None,
         unclear_endings=unclear,
         names=(names["observations"], names["actions"]),
     )
@@ -190,18 +199,8 @@ def _column(name: str, array: np.ndarray, rows: int, role: str) -> np.ndarray:
     return array.astype(np.float32 if role == "rewards" else bool)
 
 
-def _final_rows(
-    observations: Arrays, following: Arrays, starts: np.ndarray, names: dict[str, str]
-) -> Arrays | None:
+def _final_rows(observations: Arrays, starts: np.ndarray) -> Arrays | None:
     ends = np.flatnonzero(np.roll(starts, -1))
-    if following:
-        wanted = {key: (len(starts), *x.shape[1:]) for key, x in observations.items()}
-        if {key: x.shape for key, x in following.items()} != wanted:
-            raise UserError(
-                f"{names['next_observations']} must be shaped like {names['observations']}, with "
-                f"one row for each of {len(starts)} actions."
-            )
-        return {key: array[ends] for key, array in following.items()}
     if any(len(array) != len(starts) + len(ends) for array in observations.values()):
         return None
     return {key: array[ends + np.arange(len(ends)) + 1] for key, array in observations.items()}

@@ -21,6 +21,11 @@ def transitions(dataset: Dataset, env: Spaces, needs_rewards: bool) -> Arrays:
     for key, array in (dataset.final_observations or {}).items():
         rows[f"{NEXT}obs{key}"][ended] = array
     known = ~ended | (dataset.final_observations is not None)
+    unsure = ended & (dataset.terminated is None)  # of whether the episode terminated
+    # With these the rows may be in any order. A row goes on only where the next one starts from it.
+    for key, array in (dataset.next_observations or {}).items():
+        ended = ended | (array != rows[f"{NEXT}obs{key}"]).reshape(count, -1).any(axis=1)
+        rows[f"{NEXT}obs{key}"], known = array, np.ones(count, bool)
     terminated = np.zeros(count, bool) if dataset.terminated is None else dataset.terminated
     rows |= {f"action{key}": array for key, array in dataset.actions.items()}
     rows |= {
@@ -30,13 +35,13 @@ def transitions(dataset: Dataset, env: Spaces, needs_rewards: bool) -> Arrays:
         "episode_start": starts,
         "known": known,
     }
-    # A last step teaches nothing without its next state, unless it is known to have terminated.
-    useful = terminated | (known & (~ended | (dataset.terminated is not None)))
+    useful = terminated | (known & ~unsure)
     if not useful.any():
         raise UserError("no step of the dataset is followed by an observation. Add those.")
+    follows = np.roll(useful & ~ended, 1)[useful]
     rows = {name: array[useful] for name, array in rows.items()}
     rows["episode_start"][0] = True
-    return rows | {"previous": np.where(rows["episode_start"], -1, np.arange(useful.sum()) - 1)}
+    return rows | {"previous": np.where(follows, np.arange(len(follows)) - 1, -1)}
 
 
 def _check(dataset: Dataset, env: Spaces, needs_rewards: bool) -> None:
@@ -45,7 +50,8 @@ def _check(dataset: Dataset, env: Spaces, needs_rewards: bool) -> None:
             "the dataset has no rewards, which loss=dyna learns to predict.\n"
             "Add a rewards array, or use loss.predict_reward=false with loss.reward_function."
         )
-    if not dataset.marks_episodes:
+    has_pairs = dataset.next_observations is not None and dataset.terminated is not None
+    if not dataset.marks_episodes and not has_pairs:
         raise UserError(
             "the dataset does not mark where episodes end, so a reset would be learned as a step."
             "\nAdd terminals and timeouts arrays; for one long episode, set the last timeout to 1."

@@ -51,7 +51,7 @@ class BatchedEnv(ABC):
         self._steps, self._started = 0, np.zeros(num_envs, np.int64)
         self._returns = np.zeros(num_envs)
         self._flags_set = True
-        self.replayed_steps = 0  # spent by `load_state`
+        self.may_replay, self.replayed_steps = True, 0  # by `load_state`
 
     @abstractmethod
     def _reset(self, seeds: Sequence[int]) -> None:
@@ -129,7 +129,7 @@ class BatchedEnv(ABC):
 
     def load_state(self, state: dict[str, Any]) -> bool:
         """Whether the episodes in progress came back exactly. If not, call `reset`."""
-        if state["snapshot"] is None or not self._restore(state["snapshot"]):
+        if not self.may_replay or state["snapshot"] is None or not self._restore(state["snapshot"]):
             return False
         shown = [name for name in self.frame if name in self.obs or name == MASK]
         if not all(np.array_equal(self.frame[name], state["frame"][name]) for name in shown):

@@ -52,5 +52,6 @@ class EnvSource:
                 raise UserError("env= returned the same env twice. Make a new one on each call.")
             name = config.id or type(first.unwrapped).__name__
             env = SyncEnvs(name, envs, seeds, config.action_masks, self._dear_steps)
+        env.may_replay = config.replay_on_resume
         env.check()
         return env

@@ -32,6 +32,7 @@ class SubprocessEnvs(BatchedEnv):
         if len(seeds) > MAX_PROCESSES:
             raise UserError(f"env.backend=async allows env.num_envs up to {MAX_PROCESSES}.")
         self._children: list[Child] = []
+        self._answered = True
         try:
             for row, seed in enumerate(seeds):
                 serve = partial(_serve, name, make, seed, use_masks, info_keys, dear_steps)
@@ -44,9 +45,11 @@ class SubprocessEnvs(BatchedEnv):
             raise
 
     def _call(self, method: str, arguments: dict[int, tuple[Any, ...]]) -> list[Any]:
+        self._answered = False
         for row, each in arguments.items():
             self._children[row].send((method, each))
-        return self._receive(arguments)
+        results, self._answered = self._receive(arguments), True
+        return results
 
     def _receive(self, rows: Iterable[int]) -> list[Any]:
         results = []
@@ -70,6 +73,8 @@ class SubprocessEnvs(BatchedEnv):
         return {row: endings[0] for row, endings in results if endings}
 
     def _snapshot(self) -> Any:
+        if not self._answered:  # a step failed or was cut short, and the run is being salvaged
+            return None
         snapshots = self._call("_snapshot", dict.fromkeys(self.active, ()))
         return None if None in snapshots else snapshots
 

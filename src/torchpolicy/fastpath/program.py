@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from torchpolicy.devices import CPU
 from torchpolicy.fastpath import inductor
 from torchpolicy.fastpath.replay import fits, replay
 from torchpolicy.fastpath.tracing import Function, Trace, UntraceableError, trace
@@ -37,7 +38,11 @@ class Program:
         self.run: Callable[[], object]
         with _without_effects(module):
             self.outputs = {
-                name: x.detach().clone(memory_format=torch.contiguous_format)
+                name: x.detach().to(
+                    x.device if name == "gradient" else CPU,  # which goes on to the optimizer
+                    copy=True,
+                    memory_format=torch.contiguous_format,
+                )
                 for name, x in function(inputs).items()
             }
             self.run = partial(_run_eagerly, function, inputs, self.outputs)
@@ -107,7 +112,7 @@ class Repeated:
             inputs = {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
             seen.calls += 1
             if seen.calls <= self._patience or self._mode == Mode.EAGER:
-                return {k: x.detach().numpy().copy() for k, x in self._function(inputs).items()}
+                return {k: x.numpy(force=True).copy() for k, x in self._function(inputs).items()}
             seen.program = Program(self._function, self._module, inputs, self._mode)
             seen.arrays = [tensor.numpy() for tensor in inputs.values()]
             seen.outputs = {name: x.numpy() for name, x in seen.program.outputs.items()}

@@ -10,8 +10,8 @@ def gae(
     final_values: Tensor,
     terminated: Tensor,
     truncated: Tensor,
-    gamma: float,
-    gae_lambda: float,
+    gamma: float | Tensor,
+    gae_lambda: float | Tensor,
 ) -> Tensor:
     """Generalised advantage estimation (Schulman et al. 2016), [T, N].
 
@@ -19,7 +19,7 @@ def gae(
     `values` belongs to a new one, so `final_values`, the value of the last observation, stands in.
     """
     following = torch.where(truncated, final_values, values[1:]) * ~terminated
-    advantages = torch.add(rewards - values[:-1], following, alpha=gamma)
+    advantages = rewards - values[:-1] + gamma * following
     decay = (~(terminated | truncated)).to(rewards.dtype) * (gamma * gae_lambda)
     # A[t] += decay[t] * A[t + 1], in log2(T) passes: each doubles the steps that a row has summed.
     span = 1

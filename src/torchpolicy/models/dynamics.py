@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
 from torchpolicy.config.schema import Config
+from torchpolicy.devices import moved
 from torchpolicy.losses.dynamics import euclidean_norm, gaussian_likelihood, squared_error
 from torchpolicy.models.ensemble import Ensemble
 from torchpolicy.spaces.encoded_actions import ActionEncoder
@@ -64,8 +65,13 @@ class DynamicsModel(nn.Module):
         self.register_buffer("usual_disagreement", torch.ones(()))
         self.register_buffer("elites", torch.arange(settings.elites or settings.members))
 
+    @property
+    def device(self) -> torch.device:
+        return self.seen.device
+
     def observe(self, rows: Tensors) -> None:
         """Adds new transitions to the statistics."""
+        rows = moved(rows, self.device)
         before, after = self.states.vector(rows), self.states.vector(rows, NEXT)
         changes, alive = (after - before)[rows["known"]], after[~rows["terminated"]]
         rewards = rows["reward"].unsqueeze(1)
@@ -83,13 +89,14 @@ class DynamicsModel(nn.Module):
         # Where only terminal states lie farther out, the wall is just past the last survivor. There
         # is none at a bound, which may simply stop the state, nor for an entry that never varies.
         inside = torch.stack([self.limits[0] > self.bounds[0], self.limits[1] < self.bounds[1]])
-        open_ends = self.limits.where(inside & (high > low), -_NOTHING.to(low.dtype))
+        open_ends = self.limits.where(inside & (high > low), -_NOTHING.to(low))
         fatal = self.survived.lerp(self.seen, MARGIN)
         self.walls.copy_(fatal.where(self.survived != self.seen, open_ends))
         self.endings += rows["terminated"].sum()
 
     def loss(self, rows: Tensors) -> Tensor:
         """[members]. The rows are one share for each member, laid end to end."""
+        rows = moved(rows, self.device)
         members, inputs = self.config.members, self._inputs(rows)
         outputs = self.transition(inputs.unflatten(0, (members, -1))).flatten(0, 1)
         mean, spread, logits = outputs.split(self._shares, dim=-1)
@@ -131,6 +138,7 @@ class DynamicsModel(nn.Module):
 
         With noise in `rows` it samples from one elite for each row; otherwise it takes their mean.
         """
+        rows = moved(rows, self.device)
         with torch.no_grad():
             inputs = self._inputs(rows)
             outputs = self.transition(inputs).index_select(0, self.elites)

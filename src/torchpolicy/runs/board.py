@@ -2,9 +2,11 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams import summary_v2 as hparams
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from torchpolicy.errors import UserError
@@ -25,6 +27,13 @@ class Board:
     def scalars(self, step: int, values: dict[str, float]) -> None:
         entries = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
         self._write(Event(step=step, summary=Summary(value=entries)))
+
+    def settings(self, name: str, values: dict[str, Any], metrics: list[str]) -> None:
+        """The run's row in the HParams tab."""
+        plain = {k: x if isinstance(x, int | float) else str(x) for k, x in values.items()}
+        columns = hparams.hparams_config_pb([], [hparams.Metric(tag) for tag in metrics])
+        for summary in (columns, hparams.hparams_pb(plain, trial_id=name)):
+            self._write(Event(summary=summary))
 
     def clip(self, step: int, tag: str, gif: bytes, width: int, height: int) -> None:
         image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=gif)

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-import torch
 
 from torchpolicy.config.schema import is_cloning
 from torchpolicy.errors import UserError
@@ -116,8 +115,8 @@ def _map_arrays(tree: Any, function: Callable[[np.ndarray], Any]) -> Any:
         return {key: _map_arrays(value, function) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
         return [_map_arrays(value, function) for value in tree]
-    if isinstance(tree, torch.Tensor):
-        return function(tree.detach().numpy())
+    if hasattr(tree, "detach"):  # a tensor; the process that launches a sweep never imports torch
+        return function(tree.numpy(force=True))
     if isinstance(tree, np.ndarray):
         return function(tree)
     return tree.item() if isinstance(tree, np.generic) else tree

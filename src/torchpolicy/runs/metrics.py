@@ -8,6 +8,8 @@ import numpy as np
 
 from torchpolicy.envs.base import Episode
 
+Totals = dict[str, tuple[float, int]]  # by tag: a sum and a count
+
 
 class Tally:
     """Rows of values under their tags, kept until the next log."""
@@ -18,6 +20,10 @@ class Tally:
     def add(self, tags: tuple[str, ...], values: Sequence[float]) -> None:
         self.rows[tags].append(values)
 
+    def add_each(self, values: dict[str, float]) -> None:
+        for tag, value in values.items():
+            self.add((tag,), (value,))
+
     def add_episodes(self, episodes: Iterable[Episode], info_keys: list[str]) -> None:
         for episode in episodes:
             self.add(("episode/return", "episode/length"), (episode.total_reward, episode.length))
@@ -25,7 +31,7 @@ class Tally:
                 if isinstance(value := episode.info.get(key), Real | np.bool_):
                     self.add((f"episode/{key}",), (float(value),))
 
-    def take(self) -> dict[str, tuple[float, int]]:
+    def take(self) -> Totals:
         """Empties the tally into each tag's sum and count, which is what A3C workers send."""
         totals = {}
         for tags, rows in self.rows.items():
@@ -35,7 +41,7 @@ class Tally:
         return totals
 
 
-def means(totals: Iterable[dict[str, tuple[float, int]]]) -> dict[str, float]:
+def means(totals: Iterable[Totals]) -> dict[str, float]:
     sums: defaultdict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
     for each in totals:
         for tag, pair in each.items():

@@ -67,9 +67,9 @@ class ActionDistribution(nn.Module):
         chosen = {}
         for suffix, part, share in self._split(outputs):
             if isinstance(part, BoxDistribution):
-                sample = torch.from_numpy(rng.uniform(-1, 1, (len(share), part.size)))
+                sample = part.uniform(rng, len(share))
             else:
-                noise = torch.from_numpy(part.noise(rng, share.shape[:1]))
+                noise = torch.from_numpy(part.noise(rng, share.shape[:1])).to(share.device)
                 sample = part.sample(share * (share <= MASKED_LOGIT), noise)
             chosen[f"action{suffix}"] = part.to_env(sample)
         return chosen

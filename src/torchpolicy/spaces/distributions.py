@@ -136,6 +136,11 @@ class BoxDistribution(Distribution):
         flat = action.reshape(-1, self.size).to(self.center.dtype)
         return ((flat - self.center) / self.radius).float()
 
+    def uniform(self, rng: np.random.Generator, rows: int) -> Tensor:
+        sample = torch.from_numpy(rng.uniform(-1, 1, (rows, self.size))).to(self.radius.device)
+        # Half a step wider for integers, or rounding would halve the chance of each bound.
+        return sample if self._dtype.is_floating_point else sample * (1 + 0.5 / self.radius)
+
     def unclipped(self, sample: Tensor) -> Tensor:
         """The sample in the env's units: what `from_env` turns back into the same sample."""
         return (self.center + sample * self.radius).reshape(-1, *self._shape)

@@ -1,47 +1,61 @@
-"""An A3C worker. It knows only how to push a gradient and get weights back."""
+"""An A3C worker: from the weights that it is given to a gradient. Any engine can run it."""
 
-from collections.abc import Callable
-from typing import Protocol
+import logging
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from torchpolicy.runs.metrics import Tally
+from torchpolicy.envs.source import EnvSource
+from torchpolicy.policy import TorchPolicy
+from torchpolicy.runs.metrics import Tally, Totals
+from torchpolicy.seeding import Stream, derive_seed, seed_globals
 from torchpolicy.training.collector import Collector
 from torchpolicy.training.signals import StopRequest
 
-
-class ParameterServer(Protocol):
-    """Holds the run's weights, normalisers and optimizer."""
-
-    timestep: int  # the run's env steps when the worker last got weights
-
-    def wait_for_turn(self, before_waiting: Callable[[], None]) -> bool:
-        """Returns at once unless the run is evaluating or saving. False when the run is over."""
-
-    def push(self, gradient: Tensor) -> tuple[float, int]:
-        """Applies the gradient and the rollout's moments, then loads the newest weights into the
-        worker's policy. Returns the gradient's norm, and how many updates old its weights were."""
+PUSH_TAGS = ("grad/global_norm", "a3c/staleness")
 
 
-def work(
-    collector: Collector,
-    server: ParameterServer,
-    send: Callable[[dict[str, tuple[float, int]]], None],
-    report_due: Callable[[int], bool],
-) -> None:
-    tally, never = Tally(), StopRequest()
-    tags = (*collector.minibatches.tags, "a3c/staleness")
+class Worker:
+    def __init__(
+        self,
+        state: dict[str, Any],
+        source: EnvSource,
+        threads: int,
+        device: torch.device,
+        first_step: int,
+        index: int,
+    ) -> None:
+        torch.set_num_threads(threads)
+        if index > 0:  # they would all say the same
+            logging.getLogger("torchpolicy").setLevel(logging.ERROR)
+        self.policy = TorchPolicy.from_state(state).to(device)
+        stream = (first_step, index)  # a resumed run must not repeat its first episodes
+        seed_globals(seed := derive_seed(self.policy.config.seed, Stream.GLOBALS, *stream))
+        torch.manual_seed(seed)
+        self.collector = Collector(self.policy, source, *stream)
+        self.tally, self._never = Tally(), StopRequest()
 
-    def report() -> None:
-        if tally.rows:
-            for tag, value in collector.rollout.statistics().items():
-                tally.add((tag,), (value,))
-        send(tally.take())
+    def gradient(self, timestep: int) -> Tensor:
+        """Of a new rollout, whose moments are then in `collector.rollout.moments`."""
+        self.collector.rollout.collect(self.tally, self._never)
+        gradient, statistics = next(self.collector.minibatches.gradients(timestep))
+        self.tally.add(self.policy.objective.statistics, statistics)
+        return gradient
 
-    while server.wait_for_turn(report):
-        collector.rollout.collect(tally, never)
-        for gradient, statistics in collector.minibatches.gradients(server.timestep):
-            tally.add(tags, [*statistics, *server.push(gradient)])
-        if report_due(server.timestep):
-            report()
-    report()
+    def report(self) -> Totals:
+        if self.tally.rows:
+            self.tally.add_each(self.collector.rollout.statistics())
+        return self.tally.take()
+
+
+def pulled(policy: TorchPolicy) -> list[Tensor]:
+    """What a worker gets back for a gradient."""
+    normalizers = policy.network.normalizers.values()
+    return [policy.updater.flat, *(buffer for each in normalizers for buffer in each.buffers())]
+
+
+def model_buffers(policy: TorchPolicy) -> list[Tensor]:
+    """Such as batch norm's statistics: each worker keeps its own, and the newest are saved."""
+    saved = policy.model.state_dict()
+    return [buffer for name, buffer in policy.model.named_buffers() if name in saved]

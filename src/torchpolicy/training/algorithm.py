@@ -56,7 +56,7 @@ class Algorithm(ABC):
     def finish(self) -> None:  # noqa: B027 - optional
         """Ends any training that goes on between calls of `advance`."""
 
-    def salvage(self) -> bool:
+    def salvage(self, error: BaseException) -> bool:
         """After an error: whether what it has now is worth saving."""
         return False
 
@@ -70,18 +70,17 @@ class Algorithm(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def _restore_randomness(
-        self, state: dict[str, Any], lost: BatchedEnv | None, seed: int
-    ) -> str | None:
-        """Ends a `load_state`. An env that could not be brought back starts new episodes."""
-        torch.set_rng_state(torch.tensor(state["torch"]))
-        np.random.set_state(state["numpy"])
-        version, internal, gauss = state["python"]
-        random.setstate((version, tuple(internal), gauss))
-        if lost is None:
-            return None
-        lost.reset([derive_seed(seed, Stream.ENVS, self.steps, i) for i in range(lost.num_envs)])
-        return f"{lost.name} could not be brought back to where it was"
+    def _start_new_episodes(self, env: BatchedEnv, seed: int) -> str:
+        """For a resume that is not exact. Returns the reason."""
+        env.reset([derive_seed(seed, Stream.ENVS, self.steps, row) for row in range(env.num_envs)])
+        return f"{env.name} could not be brought back to where it was"
+
+
+def restore_global_random_state(state: dict[str, Any]) -> None:
+    torch.set_rng_state(torch.tensor(state["torch"]))
+    np.random.set_state(state["numpy"])
+    version, internal, gauss = state["python"]
+    random.setstate((version, tuple(internal), gauss))
 
 
 def global_random_state() -> dict[str, Any]:

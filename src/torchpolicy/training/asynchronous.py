@@ -1,9 +1,8 @@
 """A3C as the loop sees it: start the workers, gather their reports, notice their failures."""
 
-import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -14,12 +13,10 @@ from torchpolicy.envs.source import EnvSource
 from torchpolicy.errors import UserError
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.processes import Child
-from torchpolicy.runs.metrics import means
-from torchpolicy.seeding import Stream, derive_seed, seed_globals
+from torchpolicy.runs.metrics import Totals, means
 from torchpolicy.training import cadence
-from torchpolicy.training.a3c_worker import work
+from torchpolicy.training.a3c_worker import PUSH_TAGS, Worker
 from torchpolicy.training.algorithm import Algorithm
-from torchpolicy.training.collector import Collector
 from torchpolicy.training.shared_memory import Shared, SharedMemoryServer, share
 from torchpolicy.training.signals import StopRequest
 
@@ -28,16 +25,24 @@ SECONDS_TO_STOP = 3  # for a worker to finish its rollout once the run has been 
 
 class Asynchronous(Algorithm):
     def __init__(
-        self, policy: TorchPolicy, source: EnvSource, stop: StopRequest, steps: int, updates: int
+        self,
+        policy: TorchPolicy,
+        source: EnvSource,
+        device: torch.device,
+        stop: StopRequest,
+        steps: int,
+        updates: int,
     ) -> None:
         self._stop, self.steps, self.updates = stop, steps, updates
         self._shared = share(policy, steps, updates)
-        self._reports: list[dict[str, tuple[float, int]]] = []
+        self._reports: list[Totals] = []
         self._workers: dict[Any, Child] = {}
-        main = partial(_worker, policy.state(), source, torch.get_num_threads())
+        hire = partial(Worker, policy.state(), source, torch.get_num_threads(), device, steps)
         try:
             for index in range(policy.config.workers):
-                child = Child(f"A3C worker {index}", partial(main, index), self._shared)
+                child = Child(
+                    f"A3C worker {index}", partial(_work, partial(hire, index)), self._shared
+                )
                 self._workers[child.connection] = child
             starting = set(self._workers)
             while starting:
@@ -94,9 +99,9 @@ class Asynchronous(Algorithm):
             self._receive(timeout=0.1)
         self._kill()
 
-    def salvage(self) -> bool:
+    def salvage(self, error: BaseException) -> bool:
         self.close()
-        return True  # a failed worker leaves the weights whole
+        return isinstance(error, Exception)  # a failed worker leaves the weights whole
 
     def state(self) -> dict[str, Any]:
         return {}
@@ -114,29 +119,21 @@ class Asynchronous(Algorithm):
         self._read_counters()
 
 
-def _worker(
-    state: dict[str, Any],
-    source: EnvSource,
-    threads: int,
-    index: int,
-    connection: Connection,
-    shared: Shared,
-) -> None:
-    torch.set_num_threads(threads)
-    if index > 0:  # they would all say the same
-        logging.getLogger("torchpolicy").setLevel(logging.ERROR)
-    policy = TorchPolicy.from_state(state)
-    stream = (shared.counters.steps, index)  # a resumed run must not repeat its first episodes
-    seed_globals(seed := derive_seed(policy.config.seed, Stream.GLOBALS, *stream))
-    torch.manual_seed(seed)
-    collector = Collector(policy, source, *stream)
-    try:
-        server = SharedMemoryServer(shared, policy, collector.rollout)
-        connection.send(collector.mode)
+def _work(hire: Callable[[], Worker], connection: Connection, shared: Shared) -> None:
+    worker = hire()
+
+    def report() -> None:
+        connection.send(worker.report())
+
+    with closing(worker.collector.env):
+        server = SharedMemoryServer(shared, worker.policy, worker.collector.rollout)
+        connection.send(worker.collector.mode)
         while not (shared.counters.pause_at or shared.counters.finished):
             time.sleep(0.001)
-        reports = cadence.of_logs(policy.config, server.timestep)
-        work(collector, server, connection.send, reports.passed)
-    finally:
-        collector.env.close()
+        reports = cadence.of_logs(worker.policy.config, server.timestep)
+        while server.wait_for_turn(report):
+            worker.tally.add(PUSH_TAGS, server.push(worker.gradient(server.timestep)))
+            if reports.passed(server.timestep):
+                report()
+        report()
     connection.send(None)

@@ -16,6 +16,7 @@ from torchpolicy.data import splitting
 from torchpolicy.data.dataset import Dataset
 from torchpolicy.errors import UserError
 from torchpolicy.policy import TorchPolicy
+from torchpolicy.ranks import Ranks
 from torchpolicy.runs.metrics import Tally, means
 from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.spaces.leaves import Arrays, as_tensors
@@ -63,7 +64,13 @@ class Cloning(Algorithm):
     unit = "samples"
 
     def __init__(
-        self, policy: TorchPolicy, dataset: Dataset, epochs: Epochs, steps: int, updates: int
+        self,
+        policy: TorchPolicy,
+        dataset: Dataset,
+        epochs: Epochs,
+        ranks: Ranks,
+        steps: int,
+        updates: int,
     ) -> None:
         config, network = policy.config, policy.network
         assert config.data is not None
@@ -74,14 +81,16 @@ class Cloning(Algorithm):
         self._checksum = 0
         for array in (dataset.episode_start, *(x.numpy() for x in self._batch.values())):
             self._checksum = zlib.crc32(array.data, self._checksum)
+        ranks.check_same("dataset", self._checksum)
 
+        self._ranks, self._lanes = ranks, _share_of(np.arange(epochs.lanes), ranks)[0]
         self._state = network.initial_state(epochs.lanes)  # carried from one window to the next
         inputs = self._batch | as_tensors(self._state)
-        inputs |= {"state_rows": torch.arange(epochs.lanes)} if self._state else {}
-        mode = plan.update_mode(policy)
-        self._gradients = Gradients(policy, inputs, epochs.first, mode)
+        inputs |= {"state_rows": torch.from_numpy(self._lanes)} if self._state else {}
+        parts = [_share_of(rows, ranks)[0] for rows in epochs.first]
+        self._gradients = Gradients(policy, inputs, parts, plan.update_mode(policy), ranks)
         self.mode = self._gradients.mode
-        self._tags, self._tally = (*policy.objective.statistics, "grad/global_norm"), Tally()
+        self._tags, self._tally = (*self._gradients.tags, "grad/global_norm"), Tally()
         self._epoch, self._minibatches = 0, epochs.first
         self._patience = config.data.patience or max(config.epochs // 4, 5)
         self._best_loss: float | None = None
@@ -110,20 +119,22 @@ class Cloning(Algorithm):
         if epoch != self._epoch:
             self._epoch, self._minibatches = epoch, self._epochs.minibatches(epoch)
         rows = self._minibatches[position]
-        outputs = self._gradients.compute(rows, self.steps)
+        own, share = _share_of(rows, self._ranks)
+        outputs = self._gradients.compute(own, self.steps, share)
         norm = self._policy.updater.apply(outputs["gradient"], self.steps)
         self._tally.add(self._tags, [*outputs["statistics"].tolist(), norm])
         ends_epoch = position + 1 == len(self._minibatches)
         for state, name in zip(
             self._state.values(), self._policy.network.state_outputs, strict=True
         ):
-            state[...] = 0 if ends_epoch else outputs[name].numpy()
+            state[self._lanes] = 0 if ends_epoch else outputs[name].numpy()
         self.steps, self.updates = self.steps + rows.size, self.updates + 1
         if ends_epoch and len(self._epochs.validation) and self._validates_after(epoch + 1):
             self._validate(epoch + 1)
 
     def _validate(self, epochs: int) -> None:
         scores = demonstrations.validate(self._policy.network, self._batch, self._epochs.validation)
+        scores = self._ranks.leaders(scores)  # rounding must not make one rank stop alone
         self._tally.add(tuple(scores), list(scores.values()))
         loss = float(scores["validation/loss"])
         if self._best_loss is None or loss < self._best_loss:
@@ -141,6 +152,9 @@ class Cloning(Algorithm):
         }
 
     def state(self) -> dict[str, Any]:
+        for lanes, theirs in self._ranks.gather((self._lanes, self._state)):
+            for name, state in self._state.items():
+                state[lanes] = theirs[name][lanes]
         return {
             "checksum": self._checksum,
             "model_state": self._state,
@@ -160,3 +174,9 @@ class Cloning(Algorithm):
 
     def close(self) -> None:
         pass
+
+
+def _share_of(units: np.ndarray, ranks: Ranks) -> tuple[np.ndarray, float]:
+    """This rank's part of a minibatch and its weight, which is 0 if there is none left for it."""
+    first, end = (len(units) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
+    return units[first : max(end, first + 1)], (end - first) / len(units)

@@ -3,6 +3,7 @@
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
+from torchpolicy.ranks import ALONE, Ranks
 from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.training import plan
 from torchpolicy.training.minibatches import Minibatches
@@ -10,17 +11,21 @@ from torchpolicy.training.rollout import Rollout
 
 
 class Collector:
-    def __init__(self, policy: TorchPolicy, source: EnvSource, *stream: int) -> None:
+    def __init__(
+        self, policy: TorchPolicy, source: EnvSource, *stream: int, ranks: Ranks = ALONE
+    ) -> None:
         """`stream` sets its random numbers apart from those of the run's other collectors."""
-        config, mode = policy.config, plan.update_mode(policy)
+        config, mode = policy.config, plan.update_mode(policy, ranks.size)
 
         def seed(purpose: Stream, *path: int) -> int:
             return derive_seed(config.seed, purpose, *stream, *path)
 
         self.env = source.open(config.env.num_envs, lambda row: seed(Stream.ENVS, row))
         try:
-            self.rollout = Rollout(policy, self.env, seed(Stream.ACTIONS), mode)
-            self.minibatches = Minibatches(policy, self.rollout, mode, seed(Stream.MINIBATCHES))
+            self.rollout = Rollout(policy, self.env, seed(Stream.ACTIONS), mode, ranks)
+            self.minibatches = Minibatches(
+                policy, self.rollout, mode, seed(Stream.MINIBATCHES), ranks
+            )
         except BaseException:
             self.env.close()
             raise

@@ -8,6 +8,7 @@ import torch
 
 from torchpolicy.data.dataset import Dataset
 from torchpolicy.data.splitting import rows_of
+from torchpolicy.devices import moved
 from torchpolicy.errors import UserError
 from torchpolicy.network import Network
 from torchpolicy.spaces.distributions import MASKED_LOGIT
@@ -34,13 +35,15 @@ def to_batch(dataset: Dataset, network: Network) -> Tensors:
     distribution, samples = network.distribution, {}
     for rows in _chunks(np.arange(len(dataset)), network):
         chunk = {name: tensor[rows] for name, tensor in batch.items()}
-        chunk_samples = distribution.from_env(chunk, "action")
+        on_device = moved(chunk, network.device)
+        chunk_samples = distribution.from_env(on_device, "action")
         for name, sample in chunk_samples.items():
             if name not in samples:
-                samples[name] = sample.new_empty((len(dataset), *sample.shape[1:]))
-            samples[name][rows] = sample
+                samples[name] = sample.cpu().new_empty((len(dataset), *sample.shape[1:]))
+            samples[name][rows] = sample.cpu()
         # Under uniform logits, only a masked action is impossible.
-        logits = network.masked(torch.zeros(len(rows), distribution.num_outputs), chunk)
+        uniform = torch.zeros(len(rows), distribution.num_outputs).to(network.device)
+        logits = network.masked(uniform, on_device)
         if logits.any():
             legal = distribution.log_prob(logits, chunk_samples) > MASKED_LOGIT / 2
             empty = network.masks.first_empty_row({k: x.numpy() for k, x in chunk.items()})
@@ -57,7 +60,9 @@ def fit_normalizers(network: Network, batch: Tensors, episodes: np.ndarray) -> N
     for rows in _chunks(rows_of(episodes), network):
         for name, normalizer in network.normalizers.items():
             if name in batch:
-                normalizer.merge(normalizer.measure(batch[name][rows]), len(rows))
+                normalizer.merge(
+                    normalizer.measure(batch[name][rows].to(network.device)), len(rows)
+                )
 
 
 def validate(network: Network, batch: Tensors, episodes: np.ndarray) -> dict[str, float]:
@@ -85,7 +90,7 @@ def _forward(
     """Every row of the episodes once, with its logits."""
     if not network.state_inputs:
         for rows in _chunks(rows_of(episodes), network):
-            chunk = {name: tensor[rows] for name, tensor in batch.items()}
+            chunk = moved({name: tensor[rows] for name, tensor in batch.items()}, network.device)
             yield chunk, network(chunk)[0]
         return
     by_length, lanes = episodes[episodes[:, 1].argsort()], _chunk_rows(network) // WINDOW
@@ -94,7 +99,7 @@ def _forward(
         state = as_tensors(network.initial_state(len(firsts)))
         for steps in torch.arange(int(lengths.max())).split(WINDOW):
             rows = (firsts + torch.minimum(steps, lengths - 1)).flatten()
-            chunk = {name: tensor[rows] for name, tensor in batch.items()}
+            chunk = moved({name: tensor[rows] for name, tensor in batch.items()}, network.device)
             logits, _, following = network(chunk | state, len(steps))
             state, real = dict(zip(state, following, strict=True)), (steps < lengths).flatten()
             yield {name: tensor[real] for name, tensor in chunk.items()}, logits[real]

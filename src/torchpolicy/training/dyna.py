@@ -1,5 +1,7 @@
 """DYNA (Sutton 1991): take real steps, fit a model to them, and train the policy in the model."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,18 @@ from torchpolicy.envs.source import EnvSource
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
+from torchpolicy.runs import checkpoints
 from torchpolicy.runs.metrics import Tally, means
 from torchpolicy.schedules import interpolate
 from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.spaces.leaves import Arrays
 from torchpolicy.spaces.observations import is_image
 from torchpolicy.training import plan
-from torchpolicy.training.algorithm import Algorithm, global_random_state
+from torchpolicy.training.algorithm import (
+    Algorithm,
+    global_random_state,
+    restore_global_random_state,
+)
 from torchpolicy.training.evaluation import Evaluator
 from torchpolicy.training.explorer import Explorer
 from torchpolicy.training.gate import Gate, using
@@ -57,6 +64,7 @@ class Dyna(Algorithm):
         if stored:
             replay.add(stored)
         dynamics = Dynamics(policy.spaces, config)
+        dynamics.model.to(policy.device)
         self._model, self._fitter = dynamics.model, ModelFitter(dynamics, replay, mode)
         # A graph would freeze Python state in the user's functions.
         stepping = Mode.EAGER if dynamics.functions and config.compile is not True else mode
@@ -72,7 +80,9 @@ class Dyna(Algorithm):
         env = source.open(config.env.num_envs, lambda row: self._seed(Stream.ENVS, row))
         self._explorer = Explorer(policy, env, replay, self._seed(Stream.ACTIONS))
         self._tally = Tally()
-        self._round_start = steps  # schedules go by it, so that the last round still learns
+        self._round_start = steps
+        self._undo: Callable[[], None] | None = None
+        self._parked: dict[str, Any] | None = None  # the explorer's state, if it is not needed
         self._iteration = 0 if stored else None  # 0 is the fit; None: taking real steps
         self._time_limit = 0  # the longest real episode that was truncated
 
@@ -86,15 +96,29 @@ class Dyna(Algorithm):
     def advance(self, pause_at: int) -> None:
         if self._iteration is None:
             return self._take_real_step()
+        self._undo = self._undo or self._remember()
         if self._iteration == 0:
             rng = np.random.default_rng(self._seed(Stream.DYNAMICS, self.steps))
-            self._report(self._fitter.fit(rng, self.steps))
+            self._tally.add_each(self._fitter.fit(rng, self.steps))
         else:
-            self._imagine()
+            self._imagine((self._iteration - 1) / self._settings.iterations)
         self._iteration += 1
         if self._iteration > self._settings.iterations:
             self._judge()
-            self._iteration, self._round_start = None, self.steps
+            self._iteration, self._round_start, self._undo = None, self.steps, None
+
+    def _remember(self) -> Callable[[], None]:
+        """A way back to this point, so that weights that diverge are not what a failure saves."""
+        policy, position = self._policy, (self._iteration, self.updates)
+        saved, model = policy.state(), checkpoints.snapshot(self._fitter.state())
+
+        def undo() -> None:
+            policy.set_weights(saved["weights"])
+            policy.updater.load_state(saved["optimizer"])
+            self._fitter.load_state(model)
+            self._iteration, self.updates = position
+
+        return undo
 
     def _take_real_step(self) -> None:
         config = self._policy.config
@@ -107,22 +131,25 @@ class Dyna(Algorithm):
         if crossed or self.steps >= config.total_steps:
             self._iteration = 0
 
-    def _imagine(self) -> None:
-        settings, timestep = self._settings, self._round_start
+    def _imagine(self, progress: float) -> None:
+        # For schedules, a round's iterations are spread over its real steps.
+        timestep = int(self._round_start + progress * (self.steps - self._round_start))
+        settings = self._settings
         horizon = round(interpolate(settings.horizon, timestep))
         starts = np.arange(self._replay.size)
         rules = Rules(starts, horizon, self._penalty(), settings.max_novelty, self._curiosity())
-        self._imagined.rules = rules
+        self._imagined.rules = rules._replace(reward_clip=self._policy.config.env.reward_clip)
         self._imagined.reset([self._seed(Stream.IMAGINATION, self.updates)])
         self._rollout.collect(Tally(), StopRequest())
         self.updates += self._minibatches.learn(timestep, self._tally)
-        self._report(self._rollout.statistics())
+        self._tally.add_each(self._rollout.statistics())
 
     def _curiosity(self) -> float:
         """Until something ends an episode, a goal may still be waiting to be found."""
         rewards, config = self._model.rewards, self._policy.config
         left = 1 - self._round_start / (CURIOUS_SHARE * config.total_steps)
-        if self._model.endings or left <= 0 or config.fine_tune:
+        # A policy from elsewhere may already be avoiding every ending.
+        if self._model.endings or left <= 0 or config.init_from or self.steps >= config.total_steps:
             return 0.0
         size = (rewards.mean.square() + rewards.var).sqrt().item() or 1.0
         return self._settings.curiosity * size * left
@@ -133,16 +160,15 @@ class Dyna(Algorithm):
             return None
         rewards, gamma = self._model.rewards, self._policy.config.loss.gamma
         poor = (rewards.mean - 2 * rewards.var.sqrt()).maximum(self._model.seen_rewards[0])
-        return min(poor.item(), 0.0) / max(1 - gamma, 1e-3)
+        limit = self._policy.config.env.reward_clip or math.inf
+        return max(min(poor.item(), 0.0), -limit) / max(1 - gamma, 1e-3)
 
     def _judge(self) -> None:
         gate, score = self._gate, self._imagined_return()
-        self._report({"dynamics/imagined_return": score})
-        if not gate.admits(score):  # the bar was set in an older model
-            with using(self._policy, gate.weights):
-                gate.bar = self._imagined_return()
-        if gate.judge(score, self.steps):
-            gate.bar = score
+        self._tally.add_each({"dynamics/imagined_return": score})
+        with using(self._policy, gate.weights):  # again, since the model has changed
+            gate.bar = self._imagined_return()
+        gate.judge(score, self.steps)
 
     def _imagined_return(self) -> float:
         """Of whole, deterministic episodes from real first states."""
@@ -153,15 +179,13 @@ class Dyna(Algorithm):
         assert trial is not None
         return float(np.mean(trial.returns))
 
-    def _report(self, values: dict[str, float]) -> None:
-        for tag, value in values.items():
-            self._tally.add((tag,), (value,))
-
     def statistics(self) -> dict[str, float]:
         return means([self._tally.take()])
 
-    def salvage(self) -> bool:
-        return True  # real steps are dear, and a failed update is never applied
+    def salvage(self, error: BaseException) -> bool:
+        if self._undo is not None:
+            self._undo()
+        return True  # real steps are dear
 
     def results(self) -> dict[str, Any]:
         return {"dynamics_updates": self._fitter.updates}
@@ -170,7 +194,7 @@ class Dyna(Algorithm):
         return {
             "dynamics": self._fitter.state(),
             "replay": self._replay.state(),
-            "explorer": self._explorer.state(),
+            "explorer": self._parked or self._explorer.state(),
             "position": [self._round_start, self._iteration, self._time_limit],
             "actions": self._rollout.rng.bit_generator.state,
             "minibatches": self._minibatches.rng.bit_generator.state,
@@ -183,9 +207,14 @@ class Dyna(Algorithm):
         self._round_start, self._iteration, self._time_limit = state["position"]
         self._rollout.rng.bit_generator.state = state["actions"]
         self._minibatches.rng.bit_generator.state = state["minibatches"]
+        if self.steps >= self._policy.config.total_steps:  # no real step is left to take
+            self._parked = state["explorer"]
+            restore_global_random_state(state)
+            return None
         env, exact = self._explorer.env, self._explorer.load_state(state["explorer"])
         self.replayed_steps = env.replayed_steps
-        return self._restore_randomness(state, None if exact else env, self._policy.config.seed)
+        restore_global_random_state(state)
+        return None if exact else self._start_new_episodes(env, self._policy.config.seed)
 
     def close(self) -> None:
         self._explorer.env.close()

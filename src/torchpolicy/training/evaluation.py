@@ -28,7 +28,12 @@ class Evaluator:
 
     def __init__(self, policy: TorchPolicy, env: BatchedEnv, seed: int) -> None:
         self._actor, self._env = Actor(policy, env, policy.acting_mode, noise={}), env
-        self._seed = seed
+        self._seed, self._steps = seed, 0
+
+    def take_steps(self) -> int:
+        """The env steps since the last call, those of a stopped evaluation too."""
+        steps, self._steps = self._steps, 0
+        return steps
 
     def run(
         self,
@@ -53,6 +58,7 @@ class Evaluator:
                 if each_step is not None:
                     each_step()
                 actor.decide()
+                self._steps += len(env.active)
                 ended = [episode.row for episode in actor.advance() if episode.row in env.active]
                 totals += env.rewards[:count] * playing
                 steps += playing

@@ -47,13 +47,16 @@ class Explorer:
         for name, noise in distribution.noise(self._rng, env.num_envs).items():
             self._noise[name][...] = noise
         actor.decide()
-        logits = torch.from_numpy(actor.outputs["logits"])
+        logits = torch.from_numpy(actor.outputs["logits"]).to(actor.policy.device)
         with torch.no_grad():
             others = distribution.choose(logits, {}), distribution.uniform(logits, self._rng)
         choices = Choices(
             env.obs.nest({name: env.frame[name].copy() for name in env.obs}),
             env.actions.nest(actor.outputs),
-            *(env.actions.nest({name: x.numpy() for name, x in each.items()}) for each in others),
+            *(
+                env.actions.nest({name: x.numpy(force=True) for name, x in each.items()})
+                for each in others
+            ),
         )
         scheduled = {k: interpolate(x, timestep) for k, x in self._config.coefficients.items()}
         chosen = self._explore(choices, self._rng, **(self._config.options | scheduled))

@@ -42,12 +42,12 @@ class Camera:
         self._policy, self._seed = policy, seed
 
     @cached_property
-    def _evaluator(self) -> Evaluator:
+    def evaluator(self) -> Evaluator:
         """Not sooner: it binds to the weights' memory, which A3C moves at its start."""
         return Evaluator(self._policy, self._batch, self._seed)
 
     def film(self, episodes: int, max_steps: int, add: Callable[[np.ndarray], None]) -> None:
-        self._evaluator.run(episodes, max_steps, StopRequest(), lambda: add(self._frame()))
+        self.evaluator.run(episodes, max_steps, StopRequest(), lambda: add(self._frame()))
 
     def clip(self) -> tuple[bytes, int, int]:
         """The start of one episode as a GIF, with its width and height."""

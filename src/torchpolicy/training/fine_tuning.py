@@ -32,4 +32,4 @@ def critic_mask(policy: TorchPolicy, batch: Tensors) -> Tensor:
     acting = logits.sum() + sum(p.sum() for p in network.distribution.parameters())
     gradients = torch.autograd.grad(acting, parameters, allow_unused=True)
     pairs = zip(parameters, gradients, strict=True)
-    return torch.cat([torch.full((p.numel(),), float(gradient is None)) for p, gradient in pairs])
+    return torch.cat([p.new_full((p.numel(),), float(gradient is None)) for p, gradient in pairs])

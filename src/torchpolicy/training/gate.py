@@ -15,23 +15,21 @@ class Gate:
     def __init__(self, policy: TorchPolicy, saved: dict[str, Any] | None) -> None:
         self._policy, self.weights = policy, policy.get_weights()
         self.bar: float | None = None  # the return that a trial must come near
-        self.tried_at = 0
+        self.tried_at = self.released_at = 0
         if saved is not None:
             self.bar, self.tried_at = saved["bar"], saved["tried_at"]
+            self.released_at = saved["released_at"]
             policy.set_weights(saved["learner"])
 
-    def admits(self, score: float) -> bool:
-        return self.bar is None or score >= self.bar - 0.1 * abs(self.bar)
-
-    def judge(self, score: float, steps: int) -> bool:
+    def judge(self, score: float, steps: int) -> None:
         """`score` is the learner's return in a trial."""
-        self.tried_at = steps
-        if passed := self.admits(score):
-            self.weights = self._policy.get_weights()
-        return passed
+        self.tried_at, self.bar = steps, score if self.bar is None else self.bar
+        if score >= self.bar - 0.1 * abs(self.bar):
+            self.weights, self.released_at = self._policy.get_weights(), steps
 
     def state(self) -> dict[str, Any]:
-        return {"learner": self._policy.get_weights(), "bar": self.bar, "tried_at": self.tried_at}
+        steps = {"tried_at": self.tried_at, "released_at": self.released_at}
+        return {"learner": self._policy.get_weights(), "bar": self.bar, **steps}
 
 
 @contextmanager

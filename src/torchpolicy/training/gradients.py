@@ -1,5 +1,6 @@
 """The policy's objective, bound to a batch whose rows it is then given in minibatches."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,16 +8,22 @@ import torch
 
 from torchpolicy.fastpath import Mode, Program
 from torchpolicy.policy import TorchPolicy
+from torchpolicy.ranks import Ranks
 from torchpolicy.spaces.leaves import Tensors
 from torchpolicy.training.fine_tuning import critic_mask
 
 
 class Gradients:
     def __init__(
-        self, policy: TorchPolicy, batch: Tensors, parts: Sequence[np.ndarray], mode: Mode
+        self,
+        policy: TorchPolicy,
+        batch: Tensors,
+        parts: Sequence[np.ndarray],
+        mode: Mode,
+        ranks: Ranks,
     ) -> None:
         """`parts` are minibatches of row indices, with one of each shape that will be asked for."""
-        self._objective, config = policy.objective, policy.config
+        self._objective, self._ranks, config = policy.objective, ranks, policy.config
         self._coefficients = policy.objective.coefficient_array(0)
         self._scheduled = any(len(points) > 1 for points in config.loss.coefficients.values())
         inputs = batch | {"coefficients": torch.from_numpy(self._coefficients)}
@@ -28,12 +35,14 @@ class Gradients:
             program = Program(self._objective, policy.network, inputs | picked, mode)
             self._programs[shape] = rows, program
         self.mode = program.mode
+        self.tags = (*policy.objective.statistics, *["time/allreduce_latency"] * (ranks.size > 1))
         self._critic_steps = config.critic_steps
         if self._critic_steps:
             self._critic = critic_mask(policy, batch)
 
-    def compute(self, rows: np.ndarray, timestep: int) -> Tensors:
-        """The objective's outputs, which the next call overwrites."""
+    def compute(self, rows: np.ndarray, timestep: int, share: float | None = None) -> Tensors:
+        """The objective's outputs, which the next call overwrites. The gradient and statistics are
+        means over the ranks; this one's `share` of the rows is an equal one unless it is given."""
         if self._scheduled:
             self._coefficients[...] = self._objective.coefficient_array(timestep)
         target, program = self._programs[rows.shape]
@@ -41,7 +50,18 @@ class Gradients:
         program.run()
         if timestep < self._critic_steps:
             program.outputs["gradient"].mul_(self._critic)
-        return program.outputs
+        if self._ranks.size == 1:
+            return program.outputs
+        return self._averaged(program.outputs, 1 / self._ranks.size if share is None else share)
+
+    def _averaged(self, outputs: Tensors, share: float) -> Tensors:
+        """In one all-reduce. With the statistics in it, all ranks stop at the same KL."""
+        gradient = outputs["gradient"]
+        message = torch.cat([gradient, outputs["statistics"].to(gradient.device)]).mul_(share)
+        began = time.perf_counter()
+        statistics = self._ranks.add_up(message)[len(gradient) :].cpu()
+        statistics = torch.cat([statistics, torch.tensor([time.perf_counter() - began])])
+        return outputs | {"gradient": message[: len(gradient)], "statistics": statistics}
 
 
 def near_equal_parts(units: np.ndarray, rows_at_most: int) -> list[np.ndarray]:

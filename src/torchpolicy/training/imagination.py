@@ -19,16 +19,15 @@ class Rules(NamedTuple):
     penalty: float | None = None  # with one, passing the model's walls terminates an episode
     max_novelty: float | None = None  # past this an episode is cut, and the critic takes over
     curiosity: float = 0.0  # the reward for each e-fold of novelty
+    reward_clip: float | None = None
 
 
 class ImaginedEnvs(BatchedEnv):
     """Set `rules`, then `reset`."""
 
     def __init__(self, dynamics: Dynamics, replay: Replay, count: int, mode: Mode) -> None:
-        own = " with ".join(target.target for target, _ in dynamics.functions.values())
-        name = f"the dynamics model{own and ' with ' + own}"
-        super().__init__(name, dynamics.spaces, count, use_masks=False)
-        self._model, self._replay = dynamics.model, replay
+        super().__init__("the dynamics model", dynamics.spaces, count, use_masks=False)
+        self._model, self._replay, self._check = dynamics.model, replay, dynamics.check
         self.rules = Rules(np.zeros(1, int), 1)
         self._rng, self._ages = np.random.default_rng(0), np.zeros(count, int)
         self._state = {name: self.frame[name] for name in replay.states}
@@ -54,10 +53,13 @@ class ImaginedEnvs(BatchedEnv):
             self._noise[name][...] = noise
         self._program.run()
         outputs, rules = self._outputs, self.rules
+        self._check(outputs)
         for name, array in self._state.items():
             array[...] = outputs[NEXT + name]
         self._ages += 1
         self.rewards[:] = outputs["reward"]
+        if rules.reward_clip is not None:  # here, so that the penalty is not clipped
+            self.rewards.clip(-rules.reward_clip, rules.reward_clip, out=self.rewards)
         if rules.curiosity:
             self.rewards += rules.curiosity * np.log(outputs["novelty"].clip(min=1))
         self.terminated[:] = self._rng.random(self.num_envs) < outputs["termination"]

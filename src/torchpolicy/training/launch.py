@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,9 @@ from torchpolicy.config import composition, resuming
 from torchpolicy.config.hydra_errors import explained
 from torchpolicy.errors import UserError
 from torchpolicy.runs import checkpoints, directory
-from torchpolicy.training.run import run
 
 EnvFunction = Callable[[], Any] | None
+Outcome = tuple[Path, float | None]  # the run directory, and the final evaluation return
 
 
 def train_from_command_line(arguments: list[str]) -> None:
@@ -44,9 +44,10 @@ def train_from_overrides(
         return _resume(overrides, env)[0]
     with composition.hydra_context(), explained(overrides):
         cfg, settings = composition.compose(overrides, config_dir)
+        if settings.mode == RunMode.MULTIRUN:
+            raise UserError("these overrides describe a sweep.\nRun it with `torchpolicy train`.")
         job = composition.make_job(cfg, settings, Path(settings.run.dir), env is not None)
-    _start(job, env)
-    return job.path
+    return _start(job, env)[0]
 
 
 def _hydra_task(cfg: DictConfig) -> float | None:
@@ -62,7 +63,7 @@ def _hydra_task(cfg: DictConfig) -> float | None:
         early_log = path if settings.mode == RunMode.MULTIRUN else None
         with directory.logging_to(early_log), explained(settings.overrides.task):
             job = composition.make_job(cfg, settings, path, env_from_python=False)
-        return _start(job, None, keep_log=settings.mode == RunMode.MULTIRUN)
+        return _start(job, None, keep_log=settings.mode == RunMode.MULTIRUN)[1]
     except Exception as error:
         if settings.mode == RunMode.MULTIRUN:
             print(f"The job in {path} failed: {error}", file=sys.stderr)
@@ -74,25 +75,42 @@ def _hydra_task(cfg: DictConfig) -> float | None:
             path.rmdir()
 
 
-def _start(job: composition.Job, env: EnvFunction, keep_log: bool = False) -> float | None:
+def _start(job: composition.Job, env: EnvFunction, keep_log: bool = False) -> Outcome:
+    # Not sooner: the process that launches a sweep's jobs should not wait for torch.
+    from torchpolicy.ranks import Ranks
+    from torchpolicy.training.run import run
+
+    ranks = Ranks.join()
+    if not ranks.leads:
+        path = ranks.leaders(job.path)
+        with suppress(OSError):  # Hydra has made one for each rank
+            job.path.rmdir()
+        return path, run(job, env, None, ranks).eval_return_mean
     was_empty = not job.path.is_dir() or not any(job.path.iterdir())
     with directory.claim(job.path, resuming=False):
         try:
             with directory.logging_to(job.path):
-                return run(job, env, None).eval_return_mean
+                return ranks.leaders(job.path), run(job, env, None, ranks).eval_return_mean
         except (UserError, KeyboardInterrupt):
             if was_empty and not keep_log:
                 directory.discard_if_unstarted(job.path)
             raise
 
 
-def _resume(overrides: list[str], env: EnvFunction) -> tuple[Path, float | None]:
+def _resume(overrides: list[str], env: EnvFunction) -> Outcome:
+    from torchpolicy.ranks import Ranks
+    from torchpolicy.training.run import run
+
+    ranks, saved = Ranks.join(), {}
     path = Path(str(resuming.run_named_in(overrides))).expanduser().absolute()
     if path.is_file():
         raise UserError(f"resume takes a run directory.\nTo start from {path}, use init_from.")
-    file = checkpoints.find(path)
-    with directory.claim(path, resuming=True):
-        saved = checkpoints.read(file)
+    with ExitStack() as stack:
+        if ranks.leads:  # only its host needs to have the run
+            file = checkpoints.find(path)
+            stack.enter_context(directory.claim(path, resuming=True))
+            saved = checkpoints.read(file)
+        saved = ranks.leaders(saved)
         if "training" not in saved:
             raise UserError(f"{path} holds a policy but no run.\nUse init_from={path}.")
         if env is not None and saved["config"]["env"]["id"] is not None:
@@ -107,5 +125,6 @@ def _resume(overrides: list[str], env: EnvFunction) -> tuple[Path, float | None]
                 f"{job.overrides[0]} has no effect: the run has used up its {budget}.\n"
                 f"Give a larger {budget}; it counts from the start of the run."
             )
-        with directory.logging_to(path):
-            return path, run(job, env, saved).eval_return_mean
+        if ranks.leads:
+            stack.enter_context(directory.logging_to(path))
+        return path, run(job, env, saved, ranks).eval_return_mean

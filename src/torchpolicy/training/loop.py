@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from torchpolicy.config.composition import Job
+from torchpolicy.config.flat import flatten, typed_values
 from torchpolicy.errors import UserError
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs import checkpoints
@@ -19,6 +19,7 @@ from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.training import cadence
 from torchpolicy.training.algorithm import Algorithm
 from torchpolicy.training.evaluation import Evaluator
+from torchpolicy.training.filming import Camera
 from torchpolicy.training.gate import Gate, using
 from torchpolicy.training.signals import StopRequest
 
@@ -47,19 +48,19 @@ class Record:
 
 @dataclass
 class Loop:
-    path: Path
+    job: Job
     policy: TorchPolicy
     algorithm: Algorithm
     evaluator: Evaluator | None  # cloning may have no env
-    film: Callable[[], tuple[bytes, int, int]] | None  # makes the clip of an evaluation
+    camera: Camera | None
     gate: Gate | None
     record: Record
     stop: StopRequest
-    launch: dict[str, Any]  # how the run was started, for `resume`
-    wall_origin: float  # the clock's reading at which the run's wall time was zero
+    began: float  # the clock's reading when this process started on the run
 
     def run(self) -> None:
         config, algorithm, record = self.policy.config, self.algorithm, self.record
+        self.path, self._wall_origin = self.job.path, self.began - record.wall_seconds
         start = algorithm.steps
         self._logged_at = start - algorithm.busy
         self._logs = cadence.of_logs(config, self._logged_at)
@@ -73,6 +74,8 @@ class Loop:
         first_step = self._logged_at + 1 if start else 0
         with ExitStack() as stack:
             self._board = stack.enter_context(closing(Board(self.path, first_step)))
+            if not start:
+                self._describe()
             progress = Progress(start, config.total_steps, algorithm.unit)
             self._progress = stack.enter_context(closing(progress))
             self.save()
@@ -111,6 +114,14 @@ class Loop:
                     self._evaluate()
             self.save()
 
+    def _describe(self) -> None:
+        config = self.policy.config
+        flat = flatten(config.to_dict())
+        always = ["env.id", "optimizer.lr", "seed", f"loss={config.loss.algorithm}"]
+        metrics = ["eval/return", "validation/loss" if config.clones else "episode/return"]
+        values = typed_values([*always, *self.job.overrides], flat)
+        self._board.settings(str(self.path), values, [*metrics, "time/steps_per_second"])
+
     def _try(self) -> None:
         """Fine-tuning's trial, on other episodes than evaluation's. The clone's sets the bar."""
         config, steps = self.policy.config, self.algorithm.steps
@@ -120,10 +131,8 @@ class Loop:
         seed = derive_seed(config.seed, Stream.TRIALS)
         if trial := self.evaluator.run(episodes, config.eval.max_steps, self.stop, seed=seed):
             score = float(np.mean(trial.returns))
-            self.record.eval_env_steps += sum(trial.lengths)
             self._board.scalars(steps, {"fine_tune/trial_return": score})
             self.gate.judge(score, steps)
-            self.gate.bar = score if self.gate.bar is None else self.gate.bar
 
     def _count_time(self) -> None:
         now = time.perf_counter()
@@ -169,11 +178,10 @@ class Loop:
         mean, length = float(np.mean(evaluation.returns)), float(np.mean(evaluation.lengths))
         record.eval_at_step, record.eval_return_mean = steps, mean
         record.eval_return_std = float(np.std(evaluation.returns))
-        record.eval_env_steps += sum(evaluation.lengths)
         self._progress.scores["eval"] = mean
         self._board.scalars(steps, {"eval/return": mean, "eval/length": length})
-        if self.film is not None:
-            self._board.clip(steps, "eval/video", *self.film())
+        if self.camera is not None:
+            self._board.clip(steps, "eval/video", *self.camera.clip())
         if record.best_eval_return is None or mean >= record.best_eval_return:
             record.best_eval_return = mean
             if self.algorithm.best_weights is None:
@@ -183,8 +191,11 @@ class Loop:
     def save(self) -> None:
         record, algorithm = self.record, self.algorithm
         record.steps, record.updates = algorithm.steps, algorithm.updates
-        record.wall_seconds = time.perf_counter() - self.wall_origin
-        training = {"record": asdict(record), "algorithm": algorithm.state(), **self.launch}
+        for evaluator in (self.evaluator, self.camera and self.camera.evaluator):
+            record.eval_env_steps += evaluator.take_steps() if evaluator else 0
+        record.wall_seconds = time.perf_counter() - self._wall_origin
+        training: dict[str, Any] = {"record": asdict(record), "choices": self.job.choices}
+        training["algorithm"] = algorithm.state()
         state = self.policy.state()
         if self.gate is not None:
             state["weights"], training["gate"] = self.gate.weights, self.gate.state()

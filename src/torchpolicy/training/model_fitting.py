@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from torchpolicy.data.replay import Replay
+from torchpolicy.devices import moved
 from torchpolicy.dynamics import Dynamics
 from torchpolicy.fastpath import Mode, Program
 from torchpolicy.objective import flat_gradient
@@ -36,7 +37,11 @@ class ModelFitter:
 
     def fit(self, rng: np.random.Generator, timestep: int) -> dict[str, float]:
         replay, config, outputs = self._replay, self._config, self._program.outputs
-        self._model.observe(as_tensors(replay.rows(slice(self._observed, None))))
+        new = moved(as_tensors(replay.rows(slice(self._observed, None))), self._model.device)
+        if "reward" in self._dynamics.functions:  # which the guards must go by
+            new["reward"] = self._dynamics.call("reward", new)
+            self._dynamics.check({"reward": new["reward"].numpy(force=True)})
+        self._model.observe(new)
         training, losses = replay.where("held_out", False), []
         # Each member draws its own rows.
         size = config.members * config.batch_size
@@ -80,7 +85,7 @@ class ModelFitter:
             return {}
         imagined: Tensors = {}
         for rows in paths:
-            real = as_tensors(self._replay.rows(rows))
+            real = moved(as_tensors(self._replay.rows(rows)), self._model.device)
             outputs = self._model.predict(real | imagined)
             imagined = {name: outputs[NEXT + name] for name in states.leaves}
         error = states.features(imagined) - states.features(real, NEXT)

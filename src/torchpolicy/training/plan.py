@@ -3,21 +3,27 @@
 import math
 import os
 
+import torch
+
 from torchpolicy.config.schema import Config
+from torchpolicy.devices import CPU
+from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
+from torchpolicy.ranks import Ranks
 
 # A run this long takes SB3 over half a minute, so compiling pays even with an empty cache.
 UPDATES_WORTH_COMPILING = 12_000
 MULTIPLICATIONS_WORTH_THREADS = 20_000_000  # in the forward pass of one update
+MULTIPLICATIONS_WORTH_A_GPU = 200_000_000  # where a core takes some 15 ms for the update
 
 
-def update_mode(policy: TorchPolicy) -> Mode:
+def update_mode(policy: TorchPolicy, ranks: int = 1) -> Mode:
     config = policy.config
     if config.compile is True:
         return Mode.COMPILE
     if not config.clones:
-        rollouts = config.total_steps / config.rollout_size / config.workers
+        rollouts = config.total_steps / config.rollout_size / config.workers / ranks
         if config.dynamics and config.imagination:
             rollouts = config.total_steps / config.dynamics.every * config.imagination.iterations
         # Compiling saves about as much on ten steps of acting as on one update.
@@ -35,11 +41,43 @@ def threads(policy: TorchPolicy) -> int:
     config = policy.config
     if config.threads != "auto":
         return config.threads
-    work = len(policy.updater.flat) * _rows_in_an_update(config)
-    if work < MULTIPLICATIONS_WORTH_THREADS and not policy.network.has_images:
+    if _multiplications(policy) < MULTIPLICATIONS_WORTH_THREADS and not policy.network.has_images:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min((cores or 1) // config.workers, 8))
+    # Where jobs or ranks share a machine, their launcher puts each one's share here.
+    allotted = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, min((int(allotted) if allotted.isdigit() else cores or 1) // config.workers, 8))
+
+
+def device(policy: TorchPolicy, ranks: Ranks) -> torch.device:
+    config, gpus = policy.config, torch.cuda.device_count()
+    on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if ranks.size > 1 else 1
+    name = config.device
+    if name == "auto":
+        pays = policy.network.has_images or _multiplications(policy) >= MULTIPLICATIONS_WORTH_A_GPU
+        possible = gpus >= on_this_host and config.compile is not True and config.engine == "local"
+        name = (
+            "cuda" if all(ranks.gather(pays and possible and torch.cuda.is_available())) else "cpu"
+        )
+    chosen = torch.device(name)
+    if chosen.index is not None and (ranks.size > 1 or config.engine == "ray"):
+        raise UserError(f"device={name} would put every process on one GPU. Use device=cuda.")
+    if chosen == CPU or config.engine == "ray":  # whose GPUs may be on other machines
+        return chosen
+    if not torch.cuda.is_available():
+        why = "torch finds none" if torch.version.cuda else "this torch was built without CUDA"
+        raise UserError(f"device={name} needs a GPU, but {why}.\nUse device=cpu.")
+    if gpus < max(on_this_host, (chosen.index or 0) + 1):
+        raise UserError(
+            f"device={name} needs more than the {gpus} GPUs here.\n"
+            "They are numbered from 0, and under torchrun each rank needs its own."
+        )
+    local_rank = int(os.environ.get("LOCAL_RANK", 0)) if ranks.size > 1 else 0
+    return torch.device("cuda", chosen.index or local_rank)
+
+
+def _multiplications(policy: TorchPolicy) -> int:
+    return len(policy.updater.flat) * _rows_in_an_update(policy.config)
 
 
 def _rows_in_an_update(config: Config) -> int:

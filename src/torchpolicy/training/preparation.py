@@ -34,7 +34,7 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    config: Config, make_env: Callable[[], Any] | None, stack: ExitStack, resuming: bool
+    config: Config, make_env: Callable[[], Any] | None, stack: ExitStack, resuming: bool = False
 ) -> Prepared:
     # DYNA's checkpoints hold the rows that it has read.
     if config.data is None or not config.has_dataset or (resuming and not config.clones):

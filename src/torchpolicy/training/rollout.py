@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchpolicy.devices import moved
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode, Program
 from torchpolicy.losses import gae
 from torchpolicy.policy import TorchPolicy
+from torchpolicy.ranks import ALONE, Ranks
 from torchpolicy.runs.metrics import Tally
 from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors, as_tensors
 from torchpolicy.training.actor import Actor
@@ -21,7 +23,10 @@ MAX_BYTES = 16 * 2**30
 class Rollout:
     """After `collect`, `batch` holds [T x N] rows, and the policy's normalisers have seen them."""
 
-    def __init__(self, policy: TorchPolicy, env: BatchedEnv, seed: int, mode: Mode) -> None:
+    def __init__(
+        self, policy: TorchPolicy, env: BatchedEnv, seed: int, mode: Mode, ranks: Ranks = ALONE
+    ) -> None:
+        self._ranks = ranks
         self._policy, self._env, self.rng = policy, env, np.random.default_rng(seed)
         network = policy.network
         self._length = length = policy.config.rollout_length
@@ -58,7 +63,10 @@ class Rollout:
         self._final_value = actor.bind(final, ["value"], policy.acting_mode)
         if policy.config.epochs * policy.config.minibatches > 1:
             mode = policy.acting_mode  # too small a share of the work to repay a build
-        self._finish = Program(self._advantages, network, as_tensors(self._buffers), mode)
+        # As tensors, so that runs with other values share the compiled code.
+        discounts = torch.tensor([policy.config.loss.gamma, policy.config.loss.gae_lambda])
+        inputs = as_tensors(self._buffers) | {"discounts": discounts}
+        self._finish = Program(self._advantages, network, inputs, mode)
         outputs = dict(self._finish.outputs)
         self.moments = {k: outputs.pop(k) for k in list(outputs) if k.startswith("moments.")}
         kept = {name: self._buffers[name][:length] for name in [*actor.inputs, *samples, "logits"]}
@@ -100,7 +108,15 @@ class Rollout:
                 final[...] = env.frame[name]
             buffers["value"][-1] = self._value_of_final()
         self._finish.run()
+        if self._ranks.size > 1 and self.moments:
+            self._merge_every_ranks_moments()
         return True
+
+    def _merge_every_ranks_moments(self) -> None:
+        widths = [moments.shape[1] for moments in self.moments.values()]
+        for joined in self._ranks.stack(torch.cat(list(self.moments.values()), dim=1)):
+            moments = dict(zip(self.moments, joined.split(widths, dim=1), strict=True))
+            self._policy.network.merge(moments, self.size)
 
     def statistics(self) -> dict[str, float]:
         """Of the last batch."""
@@ -113,6 +129,8 @@ class Rollout:
 
     def _advantages(self, buffers: Tensors) -> Tensors:
         network, config = self._policy.network, self._policy.config
+        buffers = dict(moved(buffers, network.device))
+        gamma, gae_lambda = buffers.pop("discounts").unbind()
         steps = {name: buffer[:-1] for name, buffer in buffers.items()}
         rows = {name: tensor.flatten(0, 1) for name, tensor in steps.items()}
         with torch.no_grad():
@@ -121,14 +139,18 @@ class Rollout:
                 values = network.act(inputs, ["value"])["value"].view(self._length + 1, -1)
             else:
                 values = buffers["value"]
-            rewards, limit = steps["rewards"].float(), config.env.reward_clip
+            rewards, limit = (
+                steps["rewards"].float(),
+                None if config.dynamics else config.env.reward_clip,
+            )
             rewards = rewards if limit is None else rewards.clamp(-limit, limit)
             ends = steps["final_values"], steps["terminated"], steps["truncated"]
-            advantages = gae(rewards, values, *ends, config.loss.gamma, config.loss.gae_lambda)
+            advantages = gae(rewards, values, *ends, gamma, gae_lambda)
             returns = (advantages + values[:-1]).flatten()
             moments = network.measure(rows | {"returns": returns})
             # Only now: the values and logits must come from the statistics that were acted on.
-            network.merge(moments, self.size)
+            if self._ranks.size == 1:
+                network.merge(moments, self.size)
             return moments | {
                 "advantages": advantages.flatten(),
                 "returns": returns,

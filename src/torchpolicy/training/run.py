@@ -5,73 +5,75 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from torchpolicy.config.composition import Job
-from torchpolicy.data.transitions import transitions
 from torchpolicy.errors import Interrupted, UserError
-from torchpolicy.fastpath import Mode
-from torchpolicy.policy import TorchPolicy, spaces_of
+from torchpolicy.ranks import Ranks
 from torchpolicy.runs import checkpoints, directory
 from torchpolicy.runs.files import write_atomically
 from torchpolicy.seeding import Stream, derive_seed, seed_globals
-from torchpolicy.training import plan, transfer
+from torchpolicy.training import assembly, transfer
 from torchpolicy.training.algorithm import Algorithm
-from torchpolicy.training.asynchronous import Asynchronous
-from torchpolicy.training.cloning import Cloning, Epochs
-from torchpolicy.training.dyna import Dyna
+from torchpolicy.training.data_parallel import DataParallel
 from torchpolicy.training.evaluation import Evaluator
 from torchpolicy.training.filming import Camera
-from torchpolicy.training.gate import Gate
 from torchpolicy.training.loop import Loop, Record
-from torchpolicy.training.preparation import Prepared, prepare
+from torchpolicy.training.preparation import prepare
 from torchpolicy.training.signals import StopRequest
 from torchpolicy.training.summary import summary
-from torchpolicy.training.synchronous import Synchronous
 
 log = logging.getLogger(__name__)
 _MODES = ("eager", "traced", "compiled")
 
 
-def run(job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | None) -> Record:
+def run(
+    job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | None, ranks: Ranks
+) -> Record:
     """Starts the job's run, or continues it from the checkpoint `saved`."""
     record = Record(**saved["training"]["record"]) if saved else Record()
     began, stop = time.perf_counter(), StopRequest()
+    assembly.check_ranks(job, ranks)
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # initial weights would otherwise depend on the machine's cores
-        seed_globals(seed := derive_seed(job.config.seed, Stream.GLOBALS))
+        stream = [] if ranks.leads else [ranks.rank]
+        seed_globals(seed := derive_seed(job.config.seed, Stream.GLOBALS, *stream))
         torch.manual_seed(seed)
-        start = None if saved else transfer.read_start(job.config)
+        start = ranks.leaders(
+            transfer.read_start(job.config) if ranks.leads and not saved else None
+        )
         config = job.config if saved else transfer.adapt_to_start(job, start, make_env is not None)
         prepared = prepare(config, make_env, stack, resuming=saved is not None)
-        policy = _policy(job, prepared, saved, start)
-        film, eval_env = None, prepared.eval_env
-        if config.eval.video:
-            if prepared.source is None:
-                raise UserError("eval.video needs an env. Add env.id=ID, or remove it.")
-            film = stack.enter_context(closing(Camera(policy, prepared.source, config.seed))).clip
+        policy = assembly.make_policy(job, prepared, saved, start, ranks)
+        camera, eval_env = None, prepared.eval_env
+        if config.eval.video and prepared.source is None:
+            raise UserError("eval.video needs an env. Add env.id=ID, or remove it.")
 
-        subject = (
-            config.data.source if config.data and config.clones else eval_env and eval_env.name
-        )
+        subject = eval_env and eval_env.name
+        subject = config.data.source if config.data and config.clones else subject
         verb = "Resuming" if saved else "Training"
         log.info("%s %s on %s in %s", verb, config.loss.algorithm, subject, job.path)
-        gate, tuning = None, policy.config.fine_tune
-        if config.dynamics or (tuning and tuning.trial_episodes):
-            gate = Gate(policy, saved["training"]["gate"] if saved else None)
-        algorithm = _algorithm(policy, prepared, gate, stop, record, saved)
+        algorithm, gate, device = assembly.make_algorithm(policy, prepared, saved, ranks, stop)
         stack.callback(algorithm.close)
-        if saved and (reason := algorithm.load_state(saved["training"]["algorithm"])):
+        reason = algorithm.load_state(saved["training"]["algorithm"]) if saved else None
+        record.resume_env_steps += algorithm.replayed_steps
+        if ranks.size > 1:
+            algorithm = DataParallel(algorithm, ranks, stop)
+            if not ranks.leads:
+                with stop.listening():
+                    algorithm.follow()
+                return _unless_stopped(record, stop)
+        if reason:
             log.warning(
                 "This resume is not exact: %s. It continues from the same learner state, "
                 "with new episodes.",
                 reason,
             )
-        record.resume_env_steps += algorithm.replayed_steps
+        if config.eval.video and prepared.source is not None:
+            camera = stack.enter_context(closing(Camera(policy, prepared.source, config.seed)))
         evaluator = None if eval_env is None else Evaluator(policy, eval_env, config.seed)
 
         stack.enter_context(stop.listening())
@@ -79,72 +81,32 @@ def run(job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | No
             write_atomically(job.path / ".hydra" / name, text.encode())
         (job.path / "result.json").unlink(missing_ok=True)
         about = {"update_mode": _MODES[algorithm.mode], "threads": torch.get_num_threads()}
+        about |= {"device": str(device), "ranks": ranks.size}
         about |= {"startup_seconds": time.perf_counter() - began, **directory.provenance()}
-        launch, wall_origin = {"choices": job.choices}, began - record.wall_seconds
-        loop = Loop(
-            job.path, policy, algorithm, evaluator, film, gate, record, stop, launch, wall_origin
-        )
+        loop = Loop(job, policy, algorithm, evaluator, camera, gate, record, stop, began)
         status = "failed"
         try:
             loop.run()
             status = "interrupted" if stop.signal else "finished"
-        except Exception:
-            if algorithm.salvage():
+        except (Exception, KeyboardInterrupt) as error:
+            if algorithm.salvage(error):
                 loop.save()
             raise
         finally:
             result = {"status": status, **_counts(record, algorithm), **about}
+            result |= {"released_at_step": gate.released_at} if gate else {}
             if checkpoints.path_in(job.path, "latest").exists():
                 directory.write_json(job.path / "result.json", result)
+        if isinstance(algorithm, DataParallel):
+            algorithm.dismiss()
     log.info("%s", summary(job.path, policy.config, result))
+    return _unless_stopped(record, stop)
+
+
+def _unless_stopped(record: Record, stop: StopRequest) -> Record:
     if stop.signal:
         raise Interrupted(stop.signal)
     return record
-
-
-def _policy(
-    job: Job, prepared: Prepared, saved: dict[str, Any] | None, start: dict[str, Any] | None
-) -> TorchPolicy:
-    config = transfer.fit_to_vector_env(prepared.config, prepared.eval_env, job.overrides)
-    if saved:
-        transfer.check_spaces(spaces_of(saved), prepared.spaces, job.path)
-        policy = TorchPolicy.from_state(saved, config)
-    else:
-        policy = TorchPolicy(prepared.spaces, config)
-        if start is not None:
-            transfer.initialize_from(policy, start, Path(str(config.init_from)))
-    policy.updater.optimizer  # noqa: B018 - refuses bad settings now
-    return policy
-
-
-def _algorithm(
-    policy: TorchPolicy,
-    prepared: Prepared,
-    gate: Gate | None,
-    stop: StopRequest,
-    record: Record,
-    saved: dict[str, Any] | None,
-) -> Algorithm:
-    dataset, counts = prepared.dataset, (record.steps, record.updates)
-    if dataset is not None and policy.config.clones:
-        epochs = Epochs(dataset, policy.config, policy.is_recurrent())
-        policy.reconfigure(epochs.sized(policy.config))
-    torch.set_num_threads(plan.threads(policy))
-    if plan.update_mode(policy) == Mode.COMPILE:
-        log.info("Compiling. The first time on a machine takes about half a minute.")
-    elif policy.config.compile == "auto" and policy.learning_mode == Mode.EAGER:
-        log.info("Your own code runs eagerly. If it keeps no Python state, try compile=true.")
-    if dataset is not None and policy.config.clones:
-        return Cloning(policy, dataset, epochs, *counts)
-    assert prepared.source is not None
-    if policy.config.loss.algorithm == "dyna":
-        assert gate is not None
-        stored = saved["training"]["algorithm"]["replay"]["columns"] if saved else None
-        if dataset is not None:
-            stored = transitions(dataset, policy.spaces, policy.config.loss.predict_reward)
-        return Dyna(policy, prepared.source, gate, stored, *counts)
-    kind = Asynchronous if policy.config.loss.algorithm == "a3c" else Synchronous
-    return kind(policy, prepared.source, stop, *counts)
 
 
 def _counts(record: Record, algorithm: Algorithm) -> dict[str, Any]:

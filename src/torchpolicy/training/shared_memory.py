@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchpolicy.devices import CPU
 from torchpolicy.fastpath import Mode, Program
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.processes import CONTEXT
+from torchpolicy.training.a3c_worker import model_buffers, pulled
 from torchpolicy.training.rollout import Rollout
 
 
@@ -50,15 +52,18 @@ class SharedMemoryServer:
 
         def pairs(tensors: Callable[[TorchPolicy], list[Tensor]]) -> list[tuple[Any, Any]]:
             both = zip(tensors(local), tensors(central), strict=True)
-            return [(mine.detach().numpy(), theirs.detach().numpy()) for mine, theirs in both]
+            if local.device != CPU:
+                return list(both)
+            return [(mine.numpy(), theirs.numpy()) for mine, theirs in both]  # quicker to copy
 
-        self._pulled = pairs(_weights)
-        self._pushed = pairs(_model_buffers)
+        self._pulled = pairs(pulled)
+        self._pushed = pairs(model_buffers)
         self.timestep, self._version = 0, 0
         with self._lock:
             self._pull()
 
     def wait_for_turn(self, before_waiting: Callable[[], None]) -> bool:
+        """Returns at once unless the run is evaluating or saving. False when the run is over."""
         counters = self._counters
         if counters.steps >= counters.pause_at:
             before_waiting()
@@ -67,6 +72,8 @@ class SharedMemoryServer:
         return not counters.finished
 
     def push(self, gradient: Tensor) -> tuple[float, int]:
+        """Applies the gradient and the rollout's moments, then loads the newest weights into the
+        worker's policy. Returns the gradient's norm, and how many updates old its weights were."""
         counters = self._counters
         with self._lock:
             staleness = counters.updates - self._version
@@ -85,19 +92,8 @@ class SharedMemoryServer:
         self.timestep, self._version = self._counters.steps, self._counters.updates
 
 
-def _weights(policy: TorchPolicy) -> list[Tensor]:
-    normalizers = policy.network.normalizers.values()
-    return [policy.updater.flat, *(buffer for each in normalizers for buffer in each.buffers())]
-
-
-def _model_buffers(policy: TorchPolicy) -> list[Tensor]:
-    """Such as batch norm's statistics: each worker keeps its own, and the newest are saved."""
-    saved = policy.model.state_dict()
-    return [buffer for name, buffer in policy.model.named_buffers() if name in saved]
-
-
 def _tensors(policy: TorchPolicy) -> list[Tensor]:
-    return [*_weights(policy), *_model_buffers(policy), *policy.updater.shareable_state()]
+    return [*pulled(policy), *model_buffers(policy), *policy.updater.shareable_state()]
 
 
 def _attach(policy: TorchPolicy, memory: Any, fill: bool) -> None:

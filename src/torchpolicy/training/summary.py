@@ -28,6 +28,8 @@ def summary(path: Path, config: Config, result: dict[str, Any]) -> str:
         mean, std = result["eval_return_mean"], result["eval_return_std"]
         lines.append(f"Evaluation return: {mean:.2f} +- {std:.2f}{best}")
 
+    if (released := result.get("released_at_step", count)) != count:
+        lines.append(f"The policy is that of step {released:,}, the last to pass its trial.")
     if config.dynamics is not None:
         spent = (result[f"{kind}env_steps"] for kind in ("", "eval_", "resume_"))
         lines.append("Real steps: {:,} to learn, {:,} to evaluate, {:,} to resume".format(*spent))

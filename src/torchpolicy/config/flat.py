@@ -1,0 +1,18 @@
+"""A config by dotted keys, for tables."""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        is_section = isinstance(value, dict)
+        flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+    return flat
+
+
+def typed_values(overrides: Iterable[str], flat: dict[str, Any]) -> dict[str, Any]:
+    """What each override's key is now, since a resume may have changed it; a group, as typed."""
+    pairs = (each.lstrip("+~").partition("=") for each in overrides)
+    return {key: flat.get(key, text) for key, _, text in pairs}

@@ -1,0 +1,59 @@
+"""Names a sweep's jobs by what varies, and gives Hydra's launchers and sweepers safe defaults."""
+
+import os
+import re
+from functools import partial
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+
+from torchpolicy import ray_session
+from torchpolicy.errors import UserError
+
+LONGEST_NAME = 150
+
+
+class SweepSetup(Callback):
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        settings = config.hydra
+        listed = [f"{key}={value}" for key, value in (settings.sweeper.params or {}).items()]
+        parsed = OverridesParser.create().parse_overrides([*listed, *settings.overrides.task])
+        varies = {each.key_or_group: each.is_sweep_override() for each in parsed}
+        name_jobs_by([key for key, swept in varies.items() if swept])
+
+        typed = {each.partition("=")[0] for each in settings.overrides.hydra}
+        if "optuna" in settings.sweeper._target_:
+            # One diverging trial should not end a search.
+            for key, value in {"direction": "maximize", "max_failure_rate": 1.0}.items():
+                if f"hydra.sweeper.{key}" not in typed:
+                    with read_write(settings.sweeper), open_dict(settings.sweeper):
+                        settings.sweeper[key] = value
+        launcher = settings.launcher
+        if launcher._target_.endswith("LocalLauncher"):  # submitit's starts every job at once
+            os.environ.setdefault("OMP_NUM_THREADS", str(launcher.cpus_per_task or 1))
+        if launcher._target_.endswith(".RayLauncher"):
+            options: Any = OmegaConf.to_container(launcher.ray.init, resolve=True)
+            try:
+                ray_session.stay_connected(**options)
+            except UserError as error:
+                error.exit()  # Hydra would turn any other exception into a warning, and go on
+
+
+def name_jobs_by(keys: list[str]) -> None:
+    """Launchers send resolvers along with each job, so this reaches other processes too."""
+    OmegaConf.register_new_resolver("job_name", partial(job_name, keys), replace=True)
+
+
+def job_name(keys: list[str], number: int, overrides: list[str]) -> str:
+    """Such as `3_loss-ppo_seed-1`: nothing in it needs quoting, for a shell or for Hydra."""
+    values = {key.lstrip("+"): value for key, _, value in (x.partition("=") for x in overrides)}
+    name = "_".join([str(number), *(f"{key}-{_short(values[key])}" for key in keys)])
+    return re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII)[:LONGEST_NAME].rstrip("-")
+
+
+def _short(value: str) -> str:
+    if re.fullmatch(r"-?\d+\.\d{7,}(e-?\d+)?", value):  # as a sweeper draws them
+        return f"{float(value):.3g}"
+    return value.strip("[]{}'\"")[-40:]

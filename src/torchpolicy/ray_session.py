@@ -1,0 +1,74 @@
+"""Connects to Ray: the cluster that RAY_ADDRESS names, or a private one on this machine."""
+
+import atexit
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from torchpolicy.errors import UserError, missing_extra
+
+# Ray reads the second as it is imported. At 0, a Ray started here listens on loopback alone.
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@contextmanager
+def connected(**options: Any) -> Iterator[None]:
+    """`options` are `ray.init`'s. Those that size a machine apply only to a private Ray."""
+    if not find_spec("ray"):
+        raise missing_extra("Ray", "ray")
+    address = options.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"
+    with ExitStack() as stack:
+        if address == "local":
+            stack.enter_context(mock.patch.dict(os.environ, _PRIVATE))
+        import ray
+
+        if not ray.is_initialized():  # as it is inside a job of Hydra's Ray launcher
+            options = {"logging_level": logging.ERROR} | options
+            if address == "local":
+                _start(Path(stack.enter_context(tempfile.TemporaryDirectory())), options)
+            else:
+                _join(address, options)
+            stack.callback(ray.shutdown)
+        yield
+
+
+def stay_connected(**options: Any) -> None:
+    stack = ExitStack()
+    stack.enter_context(connected(**options))
+    atexit.register(stack.close)
+
+
+def _start(home: Path, options: dict[str, Any]) -> None:
+    import ray
+
+    # Even with usage statistics off, Ray asks the clouds' metadata addresses where it is running,
+    # unless its home holds this file. Its workers get the real home back.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    runtime = dict(options.pop("runtime_env", None) or {})
+    inherited = {"HOME": str(Path.home()), "PYTHONPATH": os.pathsep.join(sys.path)}
+    runtime["env_vars"] = inherited | runtime.get("env_vars", {})
+    options = {"include_dashboard": False, "object_store_memory": 2**29} | options
+    # Python finds packages that were installed with --user through the home, too.
+    with mock.patch.dict(os.environ, inherited | {"HOME": str(home)}):
+        ray.init("local", runtime_env=runtime, **options)
+
+
+def _join(address: str, options: dict[str, Any]) -> None:
+    import ray
+
+    options.pop("num_cpus", None)
+    try:
+        ray.init(address, **options)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(
+            f"cannot join the Ray cluster at {address}: {reason}\n"
+            "Check RAY_ADDRESS, or unset it to use this machine alone."
+        ) from error

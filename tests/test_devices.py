@@ -1,0 +1,109 @@
+"""These use a GPU if there is one, and otherwise check every transfer against a pretend one."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import configure, make_batch, make_policy, result_of
+from pretend_gpu import PretendGpu
+from toys import Camera, Masked, Strict
+
+import torchpolicy
+from torchpolicy import TorchPolicy, UserError
+from torchpolicy.envs.source import EnvSource
+from torchpolicy.training.a3c_worker import Worker
+from torchpolicy.training.shared_memory import SharedMemoryServer, share
+
+HYBRID = spaces.Dict(a=spaces.Box(-1, 1, (2,)), b=spaces.MultiDiscrete([2, 3]))
+DYNA = "loss=dyna total_steps=40 dynamics.every=20 dynamics.updates=2 imagination.iterations=1 "
+DYNA += "imagination.num_envs=4 exploration=epsilon_greedy"
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    if torch.cuda.is_available():
+        yield
+        return
+    for name, value in {"is_available": True, "device_count": 1, "set_device": None}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *args, value=value: value)
+    with PretendGpu():
+        yield
+
+
+def test_mixing_devices_is_noticed(gpu):
+    there = torch.ones(2).to("cuda")
+    for mistake in (lambda: there * 2 + torch.ones(2), there.numpy):
+        with pytest.raises((AssertionError, RuntimeError, TypeError)):
+            mistake()
+
+
+def assert_close(first, second):
+    ours, theirs = (torchpolicy.load(run, "latest").get_weights() for run in (first, second))
+    for name, array in ours.items():
+        np.testing.assert_allclose(array, theirs[name], atol=1e-3, rtol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "env"),
+    [
+        ("loss=a2c model=lstm model.prev_action=true", lambda: Masked("info")),
+        ("loss=ppo rollout_length=13 epochs=1", lambda: Strict(HYBRID, HYBRID)),
+        (DYNA, lambda: Strict(HYBRID, HYBRID)),
+        (f"{DYNA} loss.predict_reward=false loss.reward_function=toys.doubled", Strict),
+    ],
+    ids=["a2c", "ppo", "dyna", "dyna with a function"],
+)
+def test_training_on_the_gpu_matches_the_cpu_and_checkpoints_move(gpu, train, overrides, env):
+    options = *overrides.split(), "compile=false"
+    runs = [train(*options, f"device={device}", env=env) for device in ("cuda", "cpu")]
+    assert [result_of(run)["device"] for run in runs] == ["cuda:0", "cpu"]
+    assert_close(*runs)
+    longer = f"total_steps={result_of(runs[0])['env_steps'] + 1}"
+    for run, other in zip(runs, ("cpu", "cuda"), strict=True):
+        torchpolicy.train([f"resume={run}", longer, f"device={other}"], env)
+    assert_close(*runs)
+
+
+@pytest.mark.parametrize("model", ["auto", "gru"])
+def test_cloning_and_fine_tuning_on_the_gpu(gpu, train, save, model):
+    obs = np.random.default_rng(0).normal(size=(200, 4))
+    source = save(obs=obs, acts=obs[:, 0] > 0, dones=np.arange(200) % 20 == 19)
+    options = "loss=bc", source, f"model={model}", "env.id=CartPole-v1", "compile=false"
+    runs = [train(*options, f"device={device}") for device in ("cuda", "cpu")]
+    assert_close(*runs)
+    tuned = train("loss=a2c", f"init_from={runs[0]}", "device=cuda", "fine_tune.trial_episodes=1")
+    assert result_of(tuned)["updates"] == 2
+
+
+def test_an_a3c_worker_on_the_gpu_shares_weights_with_the_cpu(gpu):
+    config = configure("env.num_envs=2", "compile=false")
+    source = EnvSource(config.env)
+    central = TorchPolicy(source.open(1, lambda row: 0).spaces, config)
+    shared, before = share(central, 0, 0), central.updater.flat.clone()
+    worker = Worker(central.state(), source, 1, torch.device("cuda", 0), 0, 0)
+    SharedMemoryServer(shared, worker.policy, worker.collector.rollout).push(worker.gradient(0))
+    assert worker.policy.updater.flat.cpu().equal(central.updater.flat)
+    assert not central.updater.flat.equal(before)
+
+
+def test_a_policy_that_is_moved_learns_and_acts_the_same(gpu):
+    policies = [make_policy(), make_policy()]
+    batch = make_batch(policies[0], 8)
+    for device, policy in zip(("cuda", "cpu"), policies, strict=True):
+        policy.learn_on_batch(batch)
+        policy.to(device).learn_on_batch(batch)
+    logits = [policy.compute_actions(batch["obs"])[2]["logits"] for policy in policies]
+    np.testing.assert_allclose(*logits, atol=1e-5)
+
+
+def test_auto_takes_the_gpu_only_where_it_pays(gpu, train):
+    runs = [train("loss=a2c", "total_steps=1", "compile=false", env=x) for x in (Camera, Strict)]
+    assert [result_of(run)["device"] for run in runs] == ["cuda:0", "cpu"]
+    with pytest.raises(UserError, match="device=cuda:99 needs more than the"):
+        train("loss=a2c", "device=cuda:99")
+
+
+def test_asking_for_a_gpu_that_is_not_there_is_an_error(train, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match=r"needs a GPU, but .*\nUse device=cpu"):
+        train("device=cuda")
