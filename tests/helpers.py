@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -96,7 +97,11 @@ def start(*arguments, cwd, program=("-m", "torchpolicy"), **environment):
 
 def command(*arguments, cwd, **environment):
     process = start(*arguments, cwd=cwd, **environment)
-    output = process.communicate(timeout=240)[0]
+    try:
+        output = process.communicate(timeout=120)[0]
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
     return process.returncode, output
 
 

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import secrets
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -23,19 +24,23 @@ def connected(**options: Any) -> Iterator[None]:
     """`options` are `ray.init`'s. Those that size a machine apply only to a private Ray."""
     if not find_spec("ray"):
         raise missing_extra("Ray", "ray")
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():  # as in a launcher's job
+        yield
+        return
     address = options.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
         if address == "local":
-            stack.enter_context(mock.patch.dict(os.environ, _PRIVATE))
+            # A token of this run's own, since Ray would keep one in a home that its workers lack.
+            token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+            stack.enter_context(mock.patch.dict(os.environ, _PRIVATE | token))
         import ray
 
-        if not ray.is_initialized():  # as it is inside a job of Hydra's Ray launcher
-            options = {"logging_level": logging.ERROR} | options
-            if address == "local":
-                _start(Path(stack.enter_context(tempfile.TemporaryDirectory())), options)
-            else:
-                _join(address, options)
-            stack.callback(ray.shutdown)
+        options = {"logging_level": logging.ERROR} | options
+        if address == "local":
+            _start(Path(stack.enter_context(tempfile.TemporaryDirectory())), options)
+        else:
+            _join(address, options)
+        stack.callback(ray.shutdown)
         yield
 
 

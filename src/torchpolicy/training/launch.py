@@ -19,16 +19,18 @@ from torchpolicy.errors import UserError
 from torchpolicy.runs import checkpoints, directory
 
 EnvFunction = Callable[[], Any] | None
+_SWEEP_FLAGS = {"-m", "--multirun"}
 Outcome = tuple[Path, float | None]  # the run directory, and the final evaluation return
 
 
 def train_from_command_line(arguments: list[str]) -> None:
-    if resuming.run_named_in(arguments) and not {"-m", "--multirun"} & set(arguments):
+    if resuming.run_named_in(arguments) and not _SWEEP_FLAGS & set(arguments):
         # Hydra would check the overrides against the default config, not against the run's own.
         _resume(arguments, None)
         return
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print our errors itself
-    sys.argv[1:] = arguments
+    # Hydra's parser cannot take this flag between overrides.
+    sys.argv[1:] = sorted(arguments, key=lambda each: each not in _SWEEP_FLAGS)
     composition.register()
     with explained(arguments):
         hydra.main(str(composition.CONF), "config", version_base="1.3")(_hydra_task)()
