@@ -13,6 +13,7 @@ import torch
 from cloning import cloning_returns, cloning_speed, fine_tuning
 from launch import CORES, install, ours, peer, side_by_side
 from model_based import dyna_curves, dyna_speed
+from parallel import engines, sweep
 from tables import header, over_seeds, rate, row, spread
 from workloads import LEARNING, WORKLOADS, microseconds_per_call
 
@@ -117,7 +118,7 @@ def returns(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    every = speed, scaling, process, memory, latency, returns
+    every = speed, scaling, sweep, engines, process, memory, latency, returns
     every += cloning_speed, cloning_returns, fine_tuning, dyna_speed, dyna_curves
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)

@@ -38,7 +38,7 @@ class Dynamics:
         self.spaces, self.config = env, config
         self._obs, self._actions = Leaves("obs", env.observation), Leaves("action", env.action)
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(derive_seed(config.seed, Stream.DYNAMICS))
+            torch.default_generator.manual_seed(derive_seed(config.seed, Stream.DYNAMICS))
             self.model = DynamicsModel(env, config)
 
     @cached_property

@@ -38,7 +38,7 @@ class TorchPolicy:
         self.spaces, self.config = env, config
         self.observation_space, self.action_space = env.observation, env.action
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(derive_seed(config.seed, Stream.WEIGHTS))
+            torch.default_generator.manual_seed(derive_seed(config.seed, Stream.WEIGHTS))
             self.network = Network(env, config)
         self.model = self.network.model
         self.hooks: Hooks | None = None

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -34,8 +35,15 @@ class Ranks:
         if size == 1:
             return cls()
         if not dist.is_initialized():
-            with _contact():
+            # Or NCCL would abort the process when a rank is lost, with nothing saved.
+            os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")
+            try:
                 dist.init_process_group("gloo")
+            except (RuntimeError, ValueError) as error:
+                raise UserError(
+                    f"the ranks could not connect: {_first_line(error)}\n"
+                    "Check torchrun's --master-addr and --master-port, and GLOO_SOCKET_IFNAME."
+                ) from error
             atexit.register(dist.destroy_process_group)
         return cls(dist.get_rank(), size)
 
@@ -95,8 +103,13 @@ def _contact() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        timed_out = "time" in str(error).lower()
+        timed_out = re.search("timed out|timeout", str(error), re.IGNORECASE)
         raise LostContactError(
             f"another rank {'did not answer in time' if timed_out else 'has gone'}.\n"
-            "See its output for the cause, then resume. If it was only slow, raise rank_timeout."
+            "See its output for the cause, then resume. If it was only slow, raise rank_timeout.\n"
+            f"torch says: {_first_line(error)}"
         ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return re.sub(r"^\[.*?\] ", "", str(error)).partition("\n")[0]  # without the C++ source

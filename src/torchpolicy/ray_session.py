@@ -17,6 +17,8 @@ from torchpolicy.errors import UserError, missing_extra
 
 # Ray reads the second as it is imported. At 0, a Ray started here listens on loopback alone.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray would keep its token in a home that the workers lack. It reads one only once in a process.
+_PRIVATE |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 @contextmanager
@@ -30,9 +32,7 @@ def connected(**options: Any) -> Iterator[None]:
     address = options.pop("address", None) or os.environ.get("RAY_ADDRESS") or "local"
     with ExitStack() as stack:
         if address == "local":
-            # A token of this run's own, since Ray would keep one in a home that its workers lack.
-            token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-            stack.enter_context(mock.patch.dict(os.environ, _PRIVATE | token))
+            stack.enter_context(mock.patch.dict(os.environ, _PRIVATE))
         import ray
 
         options = {"logging_level": logging.ERROR} | options

@@ -1,9 +1,10 @@
 import shlex
 
 import numpy as np
+import psutil
 import pytest
 import yaml
-from helpers import command, result_of, same
+from helpers import command, result_of, same, start, wait_until
 
 import torchpolicy
 from torchpolicy import UserError
@@ -40,14 +41,24 @@ def test_a_sweep_outlives_failures_and_its_jobs_are_ordinary_runs(tmp_path, trai
     assert len(list(jobs[0].parent.glob("report/curves-*.png"))) == 2
 
 
-def test_joblib_jobs_start_workers_and_honour_threads(tmp_path):
+def test_joblib_jobs_start_workers_honour_threads_and_save_when_stopped(tmp_path):
     (folder := tmp_path / "streams").mkdir()
-    sweep = "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1", "threads=3"
-    env = "env.id=toys:Recorder-v0", f"+env.kwargs.folder={folder}"
-    code, output = command("train", *sweep, *env, *SHORT, "hydra.sweep.dir=sweep", cwd=tmp_path)
-    assert code == 0, output
-    for job in ("0_seed-0", "1_seed-1"):
-        assert result_of(tmp_path / "sweep" / job)["status"] == "finished"
+    sweep = "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1,2", "threads=3"
+    env = "env.id=toys:Recorder-v0", f"+env.kwargs.folder={folder}", "env.num_envs=1"
+    endless = *SHORT, "total_steps=1e9", "hydra.sweep.dir=sweep"
+    process = start("train", *sweep, *env, *endless, cwd=tmp_path)
+    try:
+        wait_until(lambda: len(list(folder.iterdir())) == 4)  # each job's two workers are stepping
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.terminate()
+        output = process.communicate(timeout=60)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 143, output
+    psutil.wait_procs(children, timeout=3)
+    assert all(not child.is_running() or child.status() == "zombie" for child in children)
+    results = [result_of(file.parent) for file in tmp_path.glob("sweep/*/train.log")]
+    assert [(x["status"], x["env_steps"] > 0) for x in results] == [("interrupted", True)] * 2
     assert {row[2] for file in folder.iterdir() for row in np.loadtxt(file, ndmin=2)} == {3}
 
 

@@ -44,7 +44,7 @@ def test_groups_are_ranked_by_their_interquartile_mean(tmp_path, capsys):
     (write_run(tmp_path, 999, lr=0.3, seed=1) / "result.json").write_text("{")
     report(tmp_path, None)
     rows = table(tmp_path / "report/summary.csv")
-    columns = [[row[key] for key in ("group", "runs", "left_out", "mean", "iqm")] for row in rows]
+    columns = [[row[key] for key in ("group", "seeds", "left_out", "mean", "iqm")] for row in rows]
     assert columns == [["lr=0.2", "4", "1", "5.0", "5.0"], ["lr=0.1", "4", "0", "26.0", "2.0"]]
     assert 4 <= float(rows[0]["ci_low"]) < 5 < float(rows[0]["ci_high"]) <= 6
     statuses = [row["status"] for row in table(tmp_path / "report/runs.csv")]
@@ -62,6 +62,16 @@ def test_runs_that_differ_are_never_pooled_and_their_text_stays_text(tmp_path, c
     assert [row["group"][-8:] for row in rows] == ["'=cmd=b", "hidden=2", "hidden=1"]
     assert rows[0]["ci_low"] == ""  # one seed has no interval
     assert "\x1b" not in capsys.readouterr().out
+
+
+def test_a_repeated_seed_counts_once_and_defaults_are_spelled_out(tmp_path):
+    for score, name in ((1, "a"), (3, "b")):
+        write_run(tmp_path, score, seed=0, name=name)
+    changed = write_run(tmp_path, 1, seed=0, hidden=5)
+    (changed / ".hydra/overrides.yaml").write_text("[hidden=5]")
+    report(tmp_path, None)
+    rows = [(x["group"], x["seeds"], x["mean"]) for x in table(tmp_path / "report/summary.csv")]
+    assert rows == [("hidden=0", "1", "2.0"), ("hidden=5", "1", "1.0")]
 
 
 def test_a_folder_with_nothing_to_rank_is_an_error(tmp_path):
@@ -83,6 +93,7 @@ def test_the_interval_holds_the_estimate_and_lies_within_the_values(values):
 def test_the_hparams_tab_gets_the_runs_overrides(train):
     run = train("loss=a2c", "model.hidden=[8]", "loss.gamma=0.5", "compile=false")
     content = EventAccumulator(str(run)).Reload().PluginTagToContent("hparams")
+    assert metadata.EXPERIMENT_TAG not in content  # which would hide the columns of other runs
     start = metadata.parse_session_start_info_plugin_data(content[metadata.SESSION_START_INFO_TAG])
     assert start.hparams["loss.gamma"].number_value == 0.5
     assert [start.hparams[key].string_value for key in ("loss", "model.hidden")] == ["a2c", "[8]"]

@@ -32,6 +32,10 @@ def explained(overrides: Sequence[str]) -> Iterator[None]:
         lines = [line for line in str(error).splitlines() if line.strip() and "http" not in line]
         hint = "Write each override as KEY=VALUE, and quote values that hold spaces or commas."
         raise UserError("\n".join([*lines[:4], hint])) from None
+    except ValueError as error:
+        if "No trials are completed" not in str(error):  # Optuna's words
+            raise
+        raise UserError("no trial gave an evaluation return.\nSee why above.") from None
 
 
 def _unknown_key(key: str, overrides: Sequence[str]) -> UserError:

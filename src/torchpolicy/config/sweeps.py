@@ -3,13 +3,14 @@
 import os
 import re
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from torchpolicy import ray_session
+from torchpolicy import ray_session, sweep_signals
 from torchpolicy.errors import UserError
 
 LONGEST_NAME = 150
@@ -17,7 +18,15 @@ LONGEST_NAME = 150
 
 class SweepSetup(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        try:
+            self._set_up(config)
+        except UserError as error:
+            error.exit()  # Hydra would turn any other exception into a warning, and go on
+
+    def _set_up(self, config: DictConfig) -> None:
         settings = config.hydra
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ:
+            raise UserError("a sweep cannot run under torchrun.\nStart torchrun once for each run.")
         listed = [f"{key}={value}" for key, value in (settings.sweeper.params or {}).items()]
         parsed = OverridesParser.create().parse_overrides([*listed, *settings.overrides.task])
         varies = {each.key_or_group: each.is_sweep_override() for each in parsed}
@@ -25,6 +34,8 @@ class SweepSetup(Callback):
 
         typed = {each.partition("=")[0] for each in settings.overrides.hydra}
         if "optuna" in settings.sweeper._target_:
+            if config.eval.episodes == 0:
+                raise UserError("Optuna maximises the evaluation return. Remove eval.episodes=0.")
             # One diverging trial should not end a search.
             for key, value in {"direction": "maximize", "max_failure_rate": 1.0}.items():
                 if f"hydra.sweeper.{key}" not in typed:
@@ -35,10 +46,9 @@ class SweepSetup(Callback):
             os.environ.setdefault("OMP_NUM_THREADS", str(launcher.cpus_per_task or 1))
         if launcher._target_.endswith(".RayLauncher"):
             options: Any = OmegaConf.to_container(launcher.ray.init, resolve=True)
-            try:
-                ray_session.stay_connected(**options)
-            except UserError as error:
-                error.exit()  # Hydra would turn any other exception into a warning, and go on
+            ray_session.stay_connected(**options)
+        if launcher._target_.endswith("JoblibLauncher"):
+            sweep_signals.wait_for_jobs_when_stopped(Path(settings.sweep.dir))
 
 
 def name_jobs_by(keys: list[str]) -> None:

@@ -30,7 +30,8 @@ class Run:
 
     @property
     def env(self) -> str:
-        return str(self.config.get("env.id") or self.config.get("data.source") or "an env")
+        names = self.config.get("env.id"), self.result.get("env"), self.config.get("data.source")
+        return str(next(filter(None, names), ""))
 
 
 def find_runs(folder: Path) -> list[Run]:
@@ -57,6 +58,8 @@ def _read(path: Path) -> Run:
         if (file := path / "result.json").exists():
             run.result = json.loads(file.read_bytes())
             run.status = run.result["status"]
+        if run.result.get("ranks", 1) > 1 and run.config.get("loss.algorithm") != "bc":
+            run.config["ranks"] = run.result["ranks"]  # they multiply the batch
         if run.status == "finished":
             return run if run.config else Run(path, "unreadable", "it has no .hydra/config.yaml")
         log = (path / "train.log").read_text(encoding="utf-8", errors="replace")
@@ -79,12 +82,15 @@ def group(runs: list[Run]) -> dict[str, list[Run]]:
         by_settings[json.dumps(_settings(run.config), sort_keys=True)].append(run)
     groups = list(by_settings.values())
     by_label = defaultdict(list)
-    for label, each in zip(_labels([g[0].typed for g in groups]), groups, strict=True):
+    # A key that only some runs were given shows, for the others, the value that they had.
+    keys = dict.fromkeys(key for each in groups for key in each[0].typed)
+    shown = [{k: g[0].config[k] for k in keys if k in g[0].config} | g[0].typed for g in groups]
+    for label, each in zip(_labels(shown), groups, strict=True):
         by_label[label].append(each)
     named = {}
     for label, alike in by_label.items():
         for more, each in zip(_labels([g[0].config for g in alike]), alike, strict=True):
-            named[f"{label} {more}".strip() or "all runs"] = each
+            named[f"{label} {more}".strip() or ("defaults" if groups[1:] else "all runs")] = each
     return named
 
 

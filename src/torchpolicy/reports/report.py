@@ -63,7 +63,10 @@ def report(folder: Path, output: Path | None) -> None:
 def _ranked(groups: dict[str, list[Run]], env: str, metric: str) -> list[Row]:
     rows = []
     for label, runs in groups.items():
-        scores = np.sort([run.result[metric] for run in runs if run.status == "finished"])
+        by_seed = defaultdict(list)  # a seed that was run again is no new evidence
+        for run in (run for run in runs if run.status == "finished"):
+            by_seed[run.config.get("seed")].append(run.result[metric])
+        scores = np.sort([np.mean(each) for each in by_seed.values()])
         if not len(scores):
             continue
         low, high = statistics.interval(scores, statistics.interquartile_mean).tolist()
@@ -72,8 +75,8 @@ def _ranked(groups: dict[str, list[Run]], env: str, metric: str) -> list[Row]:
                 "env": env,
                 "metric": metric,
                 "group": label,
-                "runs": len(scores),
-                "left_out": len(runs) - len(scores),
+                "seeds": len(scores),
+                "left_out": sum(run.status != "finished" for run in runs),
                 "mean": statistics.mean(scores).item(),
                 "iqm": statistics.interquartile_mean(scores).item(),
                 "ci_low": low if len(scores) > 1 else None,
@@ -85,9 +88,9 @@ def _ranked(groups: dict[str, list[Run]], env: str, metric: str) -> list[Row]:
 
 
 def _print_table(rows: list[Row], title: str) -> None:
-    table = [["rank", "runs", "mean", "IQM", "95% interval", "group"]]
+    table = [["rank", "seeds", "mean", "IQM", "95% interval", "group"]]
     for row in rows:
-        count = f"{row['runs']}" + f" of {row['runs'] + row['left_out']}" * bool(row["left_out"])
+        count = f"{row['seeds']}" + f" of {row['seeds'] + row['left_out']}" * bool(row["left_out"])
         span = "-" if row["ci_low"] is None else f"{row['ci_low']:.5g} to {row['ci_high']:.5g}"
         scores = f"{row['mean']:.5g}", f"{row['iqm']:.5g}", span
         table.append([str(row["rank"]), count, *scores, row["group"]])
@@ -99,9 +102,9 @@ def _print_table(rows: list[Row], title: str) -> None:
 
 
 def _run_row(run: Run, label: str | None) -> Row:
-    about = {"path": str(run.path), "env": run.config and run.env, "group": label}
+    about = {"path": str(run.path), "env": run.env, "group": label}
     about |= {"seed": run.config.get("seed"), "status": run.status, "reason": run.reason}
-    return about | {"env": about["env"] or None} | {key: run.result.get(key) for key in _RESULTS}
+    return about | {key: run.result.get(key) for key in _RESULTS}
 
 
 def _write_csv(file: Path, rows: list[Row]) -> None:

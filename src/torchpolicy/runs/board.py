@@ -28,12 +28,10 @@ class Board:
         entries = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
         self._write(Event(step=step, summary=Summary(value=entries)))
 
-    def settings(self, name: str, values: dict[str, Any], metrics: list[str]) -> None:
-        """The run's row in the HParams tab."""
+    def settings(self, name: str, values: dict[str, Any]) -> None:
+        """The run's row in the HParams tab, which takes its columns from all the runs."""
         plain = {k: x if isinstance(x, int | float) else str(x) for k, x in values.items()}
-        columns = hparams.hparams_config_pb([], [hparams.Metric(tag) for tag in metrics])
-        for summary in (columns, hparams.hparams_pb(plain, trial_id=name)):
-            self._write(Event(summary=summary))
+        self._write(Event(summary=hparams.hparams_pb(plain, trial_id=name)))
 
     def clip(self, step: int, tag: str, gif: bytes, width: int, height: int) -> None:
         image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=gif)

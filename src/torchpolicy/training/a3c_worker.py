@@ -29,6 +29,8 @@ class Worker:
         torch.set_num_threads(threads)
         if index > 0:  # they would all say the same
             logging.getLogger("torchpolicy").setLevel(logging.ERROR)
+        if device.type == "cuda":
+            torch.cuda.set_device(device.index or 0)
         self.policy = TorchPolicy.from_state(state).to(device)
         stream = (first_step, index)  # a resumed run must not repeat its first episodes
         seed_globals(seed := derive_seed(self.policy.config.seed, Stream.GLOBALS, *stream))

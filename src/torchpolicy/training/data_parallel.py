@@ -10,7 +10,7 @@ from torchpolicy.spaces.leaves import Arrays
 from torchpolicy.training.algorithm import Algorithm
 from torchpolicy.training.signals import StopRequest
 
-UPDATES_PER_ORDER = 16  # at least, so that the orders cost little beside the gradients
+CLONING_UPDATES_PER_ORDER = 16  # so that the orders cost little beside the gradients
 
 
 class Order(IntEnum):
@@ -49,7 +49,8 @@ class DataParallel(Algorithm):
         self._advance(pause_at)
 
     def _advance(self, pause_at: int) -> None:
-        inner, enough = self._inner, self.updates + UPDATES_PER_ORDER
+        inner = self._inner
+        enough = self.updates + (CLONING_UPDATES_PER_ORDER if inner.unit == "samples" else 1)
         while inner.steps < pause_at and inner.updates < enough and not inner.stopped_early:
             inner.advance(pause_at)
             self.steps, self.updates = inner.steps, inner.updates

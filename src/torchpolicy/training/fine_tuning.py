@@ -28,7 +28,8 @@ def critic_mask(policy: TorchPolicy, batch: Tensors) -> Tensor:
     """A flat tensor that is 1 for the parameters that actions do not depend on, and 0 elsewhere."""
     network, parameters = policy.network, list(policy.updater.parameters.values())
     names = [*network.env_inputs, *network.state_inputs]
-    logits, _, _ = network({name: batch[name][:1] for name in names if name in batch})
+    with torch.backends.cudnn.flags(enabled=False):  # its RNNs have no gradient in eval mode
+        logits, _, _ = network({name: batch[name][:1] for name in names if name in batch})
     acting = logits.sum() + sum(p.sum() for p in network.distribution.parameters())
     gradients = torch.autograd.grad(acting, parameters, allow_unused=True)
     pairs = zip(parameters, gradients, strict=True)

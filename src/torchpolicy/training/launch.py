@@ -13,6 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from torchpolicy import sweep_signals
 from torchpolicy.config import composition, resuming
 from torchpolicy.config.hydra_errors import explained
 from torchpolicy.errors import UserError
@@ -54,6 +55,11 @@ def train_from_overrides(
 
 def _hydra_task(cfg: DictConfig) -> float | None:
     """Returns the final evaluation return, for sweepers to maximise."""
+    with sweep_signals.as_a_job():
+        return _run_job(cfg)
+
+
+def _run_job(cfg: DictConfig) -> float | None:
     settings: Any = HydraConfig.get()
     path = Path(settings.runtime.output_dir)
     if settings.runtime.cwd not in sys.path:  # a launcher's process may have started elsewhere

@@ -118,9 +118,7 @@ class Loop:
         config = self.policy.config
         flat = flatten(config.to_dict())
         always = ["env.id", "optimizer.lr", "seed", f"loss={config.loss.algorithm}"]
-        metrics = ["eval/return", "validation/loss" if config.clones else "episode/return"]
-        values = typed_values([*always, *self.job.overrides], flat)
-        self._board.settings(str(self.path), values, [*metrics, "time/steps_per_second"])
+        self._board.settings(str(self.path), typed_values([*always, *self.job.overrides], flat))
 
     def _try(self) -> None:
         """Fine-tuning's trial, on other episodes than evaluation's. The clone's sets the bar."""

@@ -129,6 +129,9 @@ class Rollout:
 
     def _advantages(self, buffers: Tensors) -> Tensors:
         network, config = self._policy.network, self._policy.config
+        if not self._values_later:  # images need not be sent to a GPU
+            unused = network.obs.keys() - network.normalizers.keys()
+            buffers = {name: buffer for name, buffer in buffers.items() if name not in unused}
         buffers = dict(moved(buffers, network.device))
         gamma, gae_lambda = buffers.pop("discounts").unbind()
         steps = {name: buffer[:-1] for name, buffer in buffers.items()}

@@ -81,6 +81,7 @@ def run(
             write_atomically(job.path / ".hydra" / name, text.encode())
         (job.path / "result.json").unlink(missing_ok=True)
         about = {"update_mode": _MODES[algorithm.mode], "threads": torch.get_num_threads()}
+        about |= {"env": eval_env and eval_env.name}
         about |= {"device": str(device), "ranks": ranks.size}
         about |= {"startup_seconds": time.perf_counter() - began, **directory.provenance()}
         loop = Loop(job, policy, algorithm, evaluator, camera, gate, record, stop, began)

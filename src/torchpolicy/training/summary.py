@@ -35,10 +35,14 @@ def summary(path: Path, config: Config, result: dict[str, Any]) -> str:
         lines.append("Real steps: {:,} to learn, {:,} to evaluate, {:,} to resume".format(*spent))
 
     where, value, program = shlex.quote(str(path)), quote(str(path)), _command("torchpolicy")
+    trainer = program
+    if result["ranks"] > 1:
+        ranks = f"--standalone --nproc-per-node={result['ranks']}"
+        trainer = f"{_command('torchrun')} {ranks} -m torchpolicy"
     lines += [f"Run: {path}", "", "Next:", f"  {_command('tensorboard')} --logdir {where}"]
     has_env, resume = (
         config.env.id is not None,
-        f"  {program} train {shlex.quote(f'resume={value}')}",
+        f"  {trainer} train {shlex.quote(f'resume={value}')}",
     )
     if stopped and (has_env or cloned):
         lines.append(resume)

@@ -1,0 +1,62 @@
+"""What sweeps and engines gain from more processes, and what each update costs them."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from launch import ROOT, measured
+from tables import header, row
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+TRAIN = "-m", "torchpolicy", "train", "eval.every=0"
+
+
+def sweep(options: argparse.Namespace) -> None:
+    """Seconds for a whole sweep of 8 seeds of PPO on CartPole, each of 50,000 steps."""
+    header("Serial", "joblib, 2 jobs", "Ratio")
+    seconds = []
+    for launcher in (
+        ["hydra/launcher=basic"],
+        ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            jobs = (
+                "-m",
+                "loss=ppo",
+                "total_steps=50000",
+                "seed=range(8)",
+                f"hydra.sweep.dir={folder}",
+            )
+            command = [sys.executable, *TRAIN, *jobs, *launcher]
+            seconds.append(measured(command)[1]["process_seconds"])
+    row(*(f"{each:.1f}" for each in seconds), f"{seconds[0] / seconds[1]:.2f}x")
+
+
+def engines(options: argparse.Namespace) -> None:
+    """CartPole with each loss's defaults, traced. All runs stay in a network with no way out."""
+    header("Run", "Steps a second", "Microseconds an update", "Of them, in the all-reduce")
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    runs = {
+        "A3C, 2 workers, local": [*TRAIN, "total_steps=200000"],
+        "A3C, 2 workers, Ray": [*TRAIN, "total_steps=100000", "engine=ray"],
+        "PPO, 1 process": [*TRAIN, "loss=ppo", "total_steps=50000"],
+        "PPO, 2 ranks": [*torchrun, *TRAIN, "loss=ppo", "total_steps=100000"],
+    }
+    for name, arguments in runs.items():
+        with tempfile.TemporaryDirectory() as home:
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            command = [sys.executable, ROOT / "tests/offline.py", *arguments]
+            quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+            measured(
+                [*command, f"hydra.run.dir={home}/run"], HOME=home, GLOO_SOCKET_IFNAME="lo", **quiet
+            )
+            result = json.loads(Path(home, "run/result.json").read_text())
+            waits = ""
+            if result["ranks"] > 1:
+                events = EventAccumulator(f"{home}/run").Reload().Scalars("time/allreduce_latency")
+                waits = f"{median(event.value for event in events) * 1e6:,.0f}"
+        each = result["train_seconds"] / result["updates"] * 1e6
+        row(name, f"{result['steps_per_second']:,.0f}", f"{each:,.0f}", waits)

@@ -1,0 +1,54 @@
+"""Ctrl-C and SIGTERM in a joblib sweep, which would kill its jobs while they save."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from torchpolicy.errors import Interrupted
+
+SECONDS_TO_SAVE = 60
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_stopped: list[KeyboardInterrupt] = []  # in a worker, which goes on to the jobs that it has queued
+
+
+def wait_for_jobs_when_stopped(sweep_dir: Path) -> None:
+    """In the process that launches them."""
+
+    def stop(number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second one does not wait
+        workers = multiprocessing.active_children()
+        for pid in (worker.pid for worker in workers if worker.pid):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+        for lock in sweep_dir.glob("*/.lock") if workers else ():
+            with suppress(Timeout), FileLock(lock, timeout=SECONDS_TO_SAVE):
+                pass  # its job has saved and let go
+        raise Interrupted(number)
+
+    for number in _SIGNALS:
+        signal.signal(number, stop)
+
+
+@contextmanager
+def as_a_job() -> Iterator[None]:
+    """In a worker, which must not die of a signal: joblib would kill the others at once."""
+    if multiprocessing.parent_process() is None:
+        yield
+        return
+    if _stopped:
+        raise _stopped[0]
+    try:
+        for number in _SIGNALS:
+            signal.signal(number, signal.default_int_handler)
+        yield
+    except KeyboardInterrupt as interruption:
+        _stopped.append(interruption)
+        raise
+    finally:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
