@@ -8,8 +8,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torchpolicy
+from torchpolicy.processes import collect_garbage_rarely
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "SDL_VIDEODRIVER": "dummy"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # dozens of processes would each compile the source
+collect_garbage_rarely()
 torch.set_num_threads(1)
 logging.getLogger("torch.__trace").disabled = True  # pytest would record each traced tensor
 settings.register_profile(

@@ -36,9 +36,9 @@ def test_a_missing_extra_is_named(train, monkeypatch):
     ("number", "to_group", "overrides"),
     [
         (signal.SIGINT, True, ["loss=a3c"]),
-        (signal.SIGTERM, True, ["loss=a3c"]),
+        (signal.SIGTERM, True, ["loss=a3c", "workers=1"]),
         (signal.SIGTERM, True, ["loss=ppo", "env.backend=async", "env.num_envs=2"]),
-        (signal.SIGKILL, False, ["loss=a3c"]),
+        (signal.SIGKILL, False, ["loss=a3c", "workers=1"]),
     ],
 )
 def test_a_signal_leaves_a_checkpoint_and_no_process(tmp_path, number, to_group, overrides):

@@ -37,6 +37,16 @@ def test_each_extension_trains_from_the_users_folder(tmp_path, monkeypatch, line
     assert policy.is_recurrent() == ("Remembering" in line)
 
 
+def test_dynas_own_functions_train(tmp_path, monkeypatch, train):
+    page = (ROOT / "docs/dyna.md").read_text()
+    (tmp_path / "my_task.py").write_text(re.search(r"# my_task.py\n(.*?)```", page, re.DOTALL)[1])
+    monkeypatch.syspath_prepend(tmp_path)
+    overrides = re.search(r"^torchpolicy train (.*)", page, re.MULTILINE)[1].split()
+    run = train(*overrides, "compile=false", "dynamics.updates=1", "imagination.iterations=1")
+    predicted = torchpolicy.load_dynamics(run).predict([[0, 0, 0.1, 0]], [0])
+    assert predicted.reward == pytest.approx(-(predicted.next_obs[:, 2] ** 2))
+
+
 def test_the_readmes_python_runs(tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     script = code + "print(actions.shape, extra['value'][0] > 20)"

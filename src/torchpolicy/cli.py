@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 from torchpolicy.errors import Interrupted, UserError
+from torchpolicy.processes import collect_garbage_rarely
 
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if os.getcwd() not in sys.path:  # users' envs, models and losses live where they work
         sys.path.append(os.getcwd())
+    collect_garbage_rarely()
     try:
         _dispatch(arguments)
     except UserError as error:

@@ -1,5 +1,7 @@
 """Child processes that report why they failed and never outlive their parent."""
 
+import atexit
+import gc
 import multiprocessing
 import os
 import signal
@@ -72,6 +74,13 @@ class Child:
         self._process.join()
 
 
+def collect_garbage_rarely() -> None:
+    """For a process of our own. Torch's imports make many objects that live to the end, and
+    Python would go through them again and again, and once more at exit."""
+    gc.set_threshold(100_000, 50, 100)
+    atexit.register(gc.freeze)
+
+
 @contextmanager
 def _clean_start() -> Iterator[None]:
     """Keeps a child from rerunning the user's script, hearing Ctrl-C, or inheriting joblib's
@@ -90,6 +99,7 @@ def _clean_start() -> Iterator[None]:
 
 
 def _run(name: str, pickled: bytes, connection: Connection, *shared: Any) -> None:
+    collect_garbage_rarely()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):  # nobody is left to tell
         try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from torchpolicy.errors import Interrupted
+from torchpolicy.processes import collect_garbage_rarely
 
 SECONDS_TO_SAVE = 60
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -40,6 +41,7 @@ def as_a_job() -> Iterator[None]:
     if multiprocessing.parent_process() is None:
         yield
         return
+    collect_garbage_rarely()
     if _stopped:
         raise _stopped[0]
     try:

@@ -15,7 +15,7 @@ from torchpolicy import UserError
     [
         ("observation", ["loss=ppo"]),
         ("reward", ["loss=a2c", "env.backend=async", "env.num_envs=2"]),
-        ("observation", ["loss=a3c"]),
+        ("observation", ["loss=a3c", "workers=1", "compile=false"]),
     ],
 )
 def test_nan_names_the_env_step_and_field(train, tmp_path, field, overrides):
@@ -31,7 +31,7 @@ def test_nan_names_the_env_step_and_field(train, tmp_path, field, overrides):
 def test_a_failed_process_is_reported(train, tmp_path, overrides, fault, cause):
     env = "env.id=toys:Faulty-v0", f"+env.kwargs.fault={fault}", "+env.kwargs.at=200"
     with pytest.raises(UserError, match=cause):
-        train(*env, *overrides, "env.num_envs=2", "total_steps=100000")
+        train(*env, *overrides, "env.num_envs=2", "total_steps=100000", "compile=false")
     children = [child.cmdline() for child in psutil.Process().children(recursive=True)]
     assert [words for words in children if "resource_tracker" not in str(words)] == []
     assert torchpolicy.load(tmp_path / "run0").compute_actions([[0]])[0].shape == (1,)

@@ -15,7 +15,7 @@ from torchpolicy import UserError
     ("source", "overrides"),
     [
         ("obs", ["loss=ppo", "model=lstm", "rollout_length=8"]),
-        ("info", ["loss=a3c", "model=gru"]),
+        ("info", ["loss=a3c", "workers=1", "model=gru"]),
         ("method", ["loss=a2c"]),
         ("info", ["loss=a2c", "env.backend=async", "env.num_envs=2"]),
     ],

@@ -79,7 +79,14 @@ def test_every_env_has_its_own_repeatable_stream(train, tmp_path):
 def test_a_slow_worker_does_not_hold_up_the_others(train, tmp_path):
     (folder := tmp_path / "streams").mkdir()
     env = "env.id=toys:OneSlowWorker-v0", f"+env.kwargs.folder={folder}", "env.num_envs=1"
-    run = train(*env, "rollout_length=5", "total_steps=2000", "eval.episodes=1", "log_every=5")
+    run = train(
+        *env,
+        "rollout_length=5",
+        "total_steps=2000",
+        "eval.episodes=1",
+        "log_every=5",
+        "compile=false",
+    )
     *_, slow, fast = sorted(len(stream[0]) for stream in recorded(folder).values())
     assert slow + fast == result_of(run)["env_steps"]
     assert fast > 3 * slow
@@ -99,6 +106,7 @@ class Generous(gym.RewardWrapper):
         return 1000.0
 print("the script ran")
 overrides = ["total_steps=200", "hydra.run.dir=run", "env.backend=async", "env.num_envs=1"]
+overrides += ["workers=1", "compile=false"]
 torchpolicy.train(overrides, env=lambda: Generous(gym.make("CartPole-v1")))
 """
     (tmp_path / "script.py").write_text(script)

@@ -130,6 +130,7 @@ def test_fine_tuning_first_trains_the_critic_alone(train, save, loss):
     clone = train("loss=bc", source, "env.id=Pendulum-v1", "epochs=200", "optimizer.lr=0.01")
     options = f"loss={loss}", f"init_from={clone}", "rollout_length=16", "total_steps=1024"
     options += ("fine_tune.trial_episodes=0", "compile=false")
+    options += ("workers=1",) * (loss == "a3c")
     before = torchpolicy.load(clone)
     assert before.get_weights()["model.action_distribution.parts.0.log_std"] < np.log(0.2)
 

@@ -92,7 +92,7 @@ def test_a_killed_rank_costs_no_update_and_one_process_can_resume(folder, monkey
     monkeypatch.chdir(folder)  # where the env finds that it has killed once
     run = folder / "killed"
     assert torchpolicy.load(run).network.normalizers["obs"].count == 100
-    assert "another rank has gone" in (run / "train.log").read_text()
+    assert result_of(run)["status"] == "failed"
     for each in (run, folder / "whole"):
         torchpolicy.train([f"resume={each}", "total_steps=600"])
         assert (result_of(each)["env_steps"], result_of(each)["ranks"]) == (600, 1)

@@ -48,7 +48,7 @@ def _unknown_key(key: str, overrides: Sequence[str]) -> UserError:
     if key.startswith(("env.kwargs.", "hooks.", "model.distribution.")):
         return UserError(f"{key} is a new key.\nPut a plus before it: +{key}=VALUE.")
     known, owners = {"experiment", *GROUPS}, []
-    for file in sorted(CONF.rglob("*.yaml")):
+    for file in sorted(CONF.rglob("*.yaml"), reverse=True):
         content: Any = OmegaConf.to_container(OmegaConf.load(file))
         content.pop("defaults", None)
         is_global = file.parent.name in ("conf", "loss")
@@ -57,7 +57,7 @@ def _unknown_key(key: str, overrides: Sequence[str]) -> UserError:
         owners += [f"{group}={file.stem}"] * (key in keys and file.parent.name == group)
     if owners:
         return UserError(f"{key} has no effect here.\nRemove it, or add {' or '.join(owners)}.")
-    near = [each for each in sorted(known) if each.rpartition(".")[2] == (name or key)]
+    near = [each for each in sorted(known, key=len) if each.rpartition(".")[2] == (name or key)]
     hint = f"Did you mean {near[0]}?" if near else suggest(key, known)
     if not hint.startswith("Did"):
         hint = "`train --help` lists the keys. A key of your own code needs a plus: +KEY=VALUE."

@@ -45,7 +45,9 @@ def report(folder: Path, output: Path | None) -> None:
         suffix = f"-{index + 1}-{re.sub(r'[^A-Za-z0-9]+', '-', env)[-40:]}" * (len(contests) > 1)
         files.append(output / f"curves{suffix}.png")
         names = [row["group"] for row in rows]
-        paths = {k: [run.path for run in groups[k] if run.status == "finished"] for k in names}
+        paths = {
+            _printable(k): [x.path for x in groups[k] if x.status == "finished"] for k in names
+        }
         draw(paths, files[-1], _printable(env))
 
     if left_out := [run for run in runs if run.status != "finished"]:
