@@ -47,7 +47,9 @@ def make_job(
     # Groups first, as in Hydra, so that `schedule.factors` may come before `schedule=piecewise`.
     for override in sorted(_parse(overrides), key=lambda each: each.key_or_group not in choices):
         key, value, before = override.key_or_group, override.value(), copy.deepcopy(values)
-        replaced = key == "exploration" and not values[key]["_target_"].endswith(f".{value}")
+        replaced = key == "exploration" and not values[key].get("_target_", "").endswith(
+            f".{value}"
+        )
         if replaced or (key == "schedule" and value != choices[key]):
             with composition.hydra_context(), explained(overrides):
                 cfg, _ = composition.compose([f"{key}={value}"])

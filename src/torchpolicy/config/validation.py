@@ -171,7 +171,7 @@ def _check_combinations(config: Config) -> None:
             f"exploration={name} cannot work with loss={algorithm}, which must "
             "learn from its own samples.\nUse exploration=sample, and raise loss.entropy_coeff."
         )
-    for key in config.exploration.options if algorithm != "dyna" else ():
+    for key in config.exploration.coefficients if algorithm != "dyna" else ():
         raise UserError(f"exploration.{key} has no effect with loss={algorithm}. Remove it.")
     if config.eval.video and not config.eval.episodes:
         raise UserError("eval.video has no effect with eval.episodes=0. Remove one of them.")
