@@ -118,7 +118,8 @@ class Loop:
         config = self.policy.config
         flat = flatten(config.to_dict())
         always = ["env.id", "optimizer.lr", "seed", f"loss={config.loss.algorithm}"]
-        self._board.settings(str(self.path), typed_values([*always, *self.job.overrides], flat))
+        name = f"{self.path.name} in {self.path.parent.name}"
+        self._board.settings(name, typed_values([*always, *self.job.overrides], flat))
 
     def _try(self) -> None:
         """Fine-tuning's trial, on other episodes than evaluation's. The clone's sets the bar."""
