@@ -34,7 +34,7 @@ imagination:
   num_envs: 256
   horizon: 16     # the longest imagined episode: a number, or (real step, value) points
   max_novelty: 3  # cuts an episode where the members disagree this many times more than is usual
-  curiosity: 2    # rewards novelty, until an episode terminates or half the run has passed
+  curiosity: 2    # rewards novelty, until a termination and a reward are seen, or half the run
 data:
   source: null    # seeds the replay: a Minari id or folder, or a .npz file
 total_steps: 5_000

@@ -145,11 +145,12 @@ class Dyna(Algorithm):
         self._tally.add_each(self._rollout.statistics())
 
     def _curiosity(self) -> float:
-        """Until something ends an episode, a goal may still be waiting to be found."""
+        """Until there has been both an ending and a reward, a goal may be waiting to be found."""
         rewards, config = self._model.rewards, self._policy.config
         left = 1 - self._round_start / (CURIOUS_SHARE * config.total_steps)
+        found = self._model.endings and self._model.seen_rewards.any()
         # A policy from elsewhere may already be avoiding every ending.
-        if self._model.endings or left <= 0 or config.init_from or self.steps >= config.total_steps:
+        if found or left <= 0 or config.init_from or self.steps >= config.total_steps:
             return 0.0
         size = (rewards.mean.square() + rewards.var).sqrt().item() or 1.0
         return self._settings.curiosity * size * left
