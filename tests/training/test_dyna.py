@@ -222,11 +222,16 @@ def test_a_run_whose_model_diverged_goes_on_at_a_lower_rate(train, tmp_path):
 
 
 def test_a_policy_from_another_run_is_not_made_curious(train):
-    options = *TINY, "env.id=Pendulum-v1"
+    options = *TINY, "env.id=Acrobot-v1", "optimizer.lr=0.1"
     first, others = (train(*options, f"imagination.curiosity={x}") for x in (0, 9))
     assert not same(replay_of(first), replay_of(others))
     start = *options, f"init_from={first}"
     assert same(*(replay_of(train(*start, f"imagination.curiosity={x}")) for x in (0, 9)))
+
+
+def test_a_reward_that_follows_the_state_needs_no_curiosity(train):
+    own = "loss.predict_reward=false", "loss.reward_function=toys.doubled", "env.id=Pendulum-v1"
+    assert same(*(replay_of(train(*TINY, *own, f"imagination.curiosity={x}")) for x in (0, 9)))
 
 
 def test_a_dataset_seeds_the_replay_and_a_clone_the_policy(train):

@@ -137,7 +137,9 @@ class Dyna(Algorithm):
         settings = self._settings
         horizon = round(interpolate(settings.horizon, timestep))
         starts = np.arange(self._replay.size)
-        rules = Rules(starts, horizon, self._penalty(), settings.max_novelty, self._curiosity())
+        curiosity = self._curiosity()
+        curiosity *= bool(curiosity) and not self._fitter.reward_follows_the_state()
+        rules = Rules(starts, horizon, self._penalty(), settings.max_novelty, curiosity)
         self._imagined.rules = rules._replace(reward_clip=self._policy.config.env.reward_clip)
         self._imagined.reset([self._seed(Stream.IMAGINATION, self.updates)])
         self._rollout.collect(Tally(), StopRequest())

@@ -91,6 +91,13 @@ class ModelFitter:
         error = states.features(imagined) - states.features(real, NEXT)
         return {"multi_step_error": error.square().mean().sqrt().item()}
 
+    def reward_follows_the_state(self) -> bool:
+        """Whether it varies when the action does not, and so can lead the policy by itself."""
+        rows = self._replay.rows(np.linspace(0, self._replay.size - 1, 128).astype(int))
+        fixed = {name: rows[name][:1].repeat(128, axis=0) for name in self._model.actions.leaves}
+        rewards = self._dynamics.step(as_tensors(rows | fixed))["reward"]
+        return bool(rewards.std() > 0.5 * self._model.rewards.var.sqrt() + 1e-6)
+
     def state(self) -> dict[str, Any]:
         return {
             "weights": checkpoints.snapshot(self._model.state_dict()),
