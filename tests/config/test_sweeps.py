@@ -71,11 +71,13 @@ def test_submitit_jobs_keep_to_their_share_of_the_cores(tmp_path):
 
 
 def test_optuna_maximises_the_return_and_outlives_a_failed_trial(tmp_path):
-    sweep = "-m", "hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"
+    sweep = "-m", "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "hydra.sweeper.n_jobs=1"
     env = "loss=a2c", "env.id=toys:Counter-v0", "+env.kwargs.length=2,5", "optimizer.lr=-1,1"
-    env += ("hydra.sweeper.n_trials=4",)
+    env += ("hydra.sweeper.n_trials=6",)
     code, output = command("train", *sweep, *env, *SHORT, "hydra.sweep.dir=sweep", cwd=tmp_path)
     assert code == 0, output
+    assert "Failed experiment" in output
+    assert "Evaluation return: 2.00" in output
     best = yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())
     assert best["best_params"] == {"+env.kwargs.length": 5, "optimizer.lr": 1}
     assert best["best_value"] == 5

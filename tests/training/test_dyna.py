@@ -231,7 +231,7 @@ def test_a_policy_from_another_run_is_not_made_curious(train):
 
 def test_a_reward_that_follows_the_state_needs_no_curiosity(train):
     own = "loss.predict_reward=false", "loss.reward_function=toys.doubled", "env.id=Pendulum-v1"
-    assert same(*(replay_of(train(*TINY, *own, f"imagination.curiosity={x}")) for x in (0, 9)))
+    assert same(*(replay_of(train(*TINY, *own, f"imagination.curiosity={x}")) for x in (1, 9)))
 
 
 def test_a_dataset_seeds_the_replay_and_a_clone_the_policy(train):

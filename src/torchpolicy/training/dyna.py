@@ -100,7 +100,7 @@ class Dyna(Algorithm):
         if self._iteration == 0:
             rng = np.random.default_rng(self._seed(Stream.DYNAMICS, self.steps))
             self._tally.add_each(self._fitter.fit(rng, self.steps))
-        else:
+        elif self._iteration <= self._settings.iterations:  # a resume may have lowered it
             self._imagine((self._iteration - 1) / self._settings.iterations)
         self._iteration += 1
         if self._iteration > self._settings.iterations:
