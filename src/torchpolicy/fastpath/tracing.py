@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from torchpolicy.fastpath.products import DECOMPOSITIONS
 from torchpolicy.spaces.leaves import Tensors
 
 Function = Callable[[Tensors], Tensors]
@@ -55,7 +56,7 @@ def trace(function: Function, module: nn.Module, inputs: Tensors) -> Trace:
         before = _python_state(module)
         try:
             # Fake tensors hold no data, so a branch on data fails here rather than being frozen.
-            graph = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
+            graph = make_fx(flat, DECOMPOSITIONS, "fake", _allow_non_fake_inputs=True)(*arguments)
             if _python_state(module) != before:
                 raise UntraceableError("it changes Python state or draws Python random numbers")
         except Exception as error:

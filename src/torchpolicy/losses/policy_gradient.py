@@ -63,7 +63,7 @@ def ppo(
 def _with_critic_and_entropy(
     policy_loss: Tensor, output: Output, batch: Batch, value_coeff: Tensor, entropy_coeff: Tensor
 ) -> Loss:
-    value_loss = torch.nn.functional.mse_loss(output.value, batch["returns"])
+    value_loss = (output.value - batch["returns"]).square().mean()
     entropy = output.entropy.mean()
     total = policy_loss + value_coeff * value_loss - entropy_coeff * entropy
     return total, {"loss/policy": policy_loss, "loss/value": value_loss, "loss/entropy": entropy}
