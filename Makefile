@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := atari,box2d,export,minari,mujoco,ray,sweeps,video,test
+EXTRAS := atari,box2d,envpool,export,minari,mujoco,ray,sweeps,video,test
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: train test setup benchmark

@@ -7,7 +7,8 @@ total_steps: 100_000
 env:
   id: Hopper-v5
 loss:
-  gamma: 0.995  # at 0.99, one lunge is worth more than staying up
+  # Short-sighted, it learns to lunge; far-sighted, to stand still. One after the other, to hop.
+  gamma: [[15_000, 0.98], [35_000, 0.995]]
   entropy_coeff: 0.0
 model:
   init_log_std: -0.4

@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchpolicy.api import load, load_dynamics, train
+    from torchpolicy.envs.tensor_env import TensorEnv
     from torchpolicy.errors import UserError
     from torchpolicy.hooks import Hooks
     from torchpolicy.policy import TorchPolicy
 
-__all__ = ["Hooks", "TorchPolicy", "UserError", "load", "load_dynamics", "train"]
+__all__ = ["Hooks", "TensorEnv", "TorchPolicy", "UserError", "load", "load_dynamics", "train"]
 
 _HOMES = {
     "Hooks": "hooks",
+    "TensorEnv": "envs.tensor_env",
     "TorchPolicy": "policy",
     "UserError": "errors",
     "load": "api",

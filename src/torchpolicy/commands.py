@@ -71,9 +71,10 @@ def record(
     seed: int | None,
     env: str | None,
 ) -> None:
-    policy, source, seed = _open(run, checkpoint, env, seed, episodes)
-    single, returns = source.factory(), []
-    batch = SyncEnvs(source.factory.name, [single], [seed], source.config.action_masks)
+    policy, source, seed = _open(run, checkpoint, env, seed, episodes, in_process=True)
+    batch, returns = source.open(1, lambda row: seed), []
+    if batch.num_envs > 1:
+        raise UserError(f"{batch.name} is a vector env, but `record` needs a single one.")
 
     def counted() -> Iterator[dict[str, Any]]:
         for episode in record_episodes(policy, batch, episodes, seed, explore):
@@ -84,7 +85,8 @@ def record(
         check_spaces(policy.spaces, batch.spaces, run, policy.config.to_dict())
         named = source.config.model_dump(by_alias=True, include={"id", "kwargs", "wrappers"})
         algorithm = f"torchpolicy {policy.config.loss.algorithm}"
-        path = write_minari(dataset, counted(), single, named, algorithm)
+        spec = batch.envs[0].spec if isinstance(batch, SyncEnvs) else None
+        path = write_minari(dataset, counted(), batch.spaces, spec, named, algorithm)
     print(f"Wrote {episodes} episodes, with mean return {np.mean(returns):.2f}, to {path}")
     print(f"Next: torchpolicy train loss=bc data.source={dataset}")
 
@@ -95,7 +97,12 @@ def export(run: Path, checkpoint: str | None, output: Path) -> None:
 
 
 def _open(
-    run: Path, checkpoint: str | None, env: str | None, seed: int | None, *counts: int | None
+    run: Path,
+    checkpoint: str | None,
+    env: str | None,
+    seed: int | None,
+    *counts: int | None,
+    in_process: bool = False,
 ) -> tuple[TorchPolicy, EnvSource, int]:
     if any(count is not None and count < 1 for count in counts) or (seed or 0) < 0:
         raise UserError("a number of episodes must be at least 1, and --seed at least 0.")
@@ -105,4 +112,5 @@ def _open(
         raise UserError("this run names no env.\nGive one with --env ID or --env MODULE:ID.")
     torch.set_num_threads(plan.threads(policy))
     seed_globals(seed := config.seed if seed is None else seed)
-    return policy, EnvSource(config.env.model_copy(update={"id": env or config.env.id})), seed
+    changes = {"id": env or config.env.id} | ({"backend": "auto"} if in_process else {})
+    return policy, EnvSource(config.env.model_copy(update=changes)), seed

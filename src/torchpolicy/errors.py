@@ -32,3 +32,7 @@ def missing_extra(what: str, extra: str) -> UserError:
         f"{what} needs the '{extra}' extra.\n"
         f"In the torchpolicy checkout, run `make setup` or `pip install '.[{extra}]'`."
     )
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

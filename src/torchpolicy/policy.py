@@ -55,7 +55,7 @@ class TorchPolicy:
     def _flatten_parameters(self) -> None:
         self.updater = Updater(self.model, self.config, self.hooks)
         self._act = Repeated(self.network.act, self.network, self.acting_mode, CALLS_BEFORE_TRACING)
-        compiles = self.config.compile is True and self.device == CPU
+        compiles = self.config.compile is True
         mode = Mode.COMPILE if compiles else self.learning_mode
         patience = 0 if compiles else CALLS_BEFORE_TRACING
         self._gradients = Repeated(self.objective, self.network, mode, patience)
@@ -84,7 +84,7 @@ class TorchPolicy:
         config = self.config
         trusted = is_built_in(config.model) and is_built_in(config.model.distribution)
         traces = trusted if config.compile == "auto" else config.compile
-        return Mode.REPLAY if traces and self.device == CPU else Mode.EAGER
+        return Mode.REPLAY if traces else Mode.EAGER
 
     @property
     def learning_mode(self) -> Mode:

@@ -74,6 +74,17 @@ class Child:
         self._process.join()
 
 
+def allotted_cores() -> int:
+    # Where jobs or ranks share a machine, their launcher puts each one's share here.
+    if (allotted := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        return max(int(allotted), 1)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def torchrun_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "MASTER_ADDR" in os.environ else 1
+
+
 def collect_garbage_rarely() -> None:
     """For a process of our own. Torch's imports make many objects that live to the end, and
     Python would go through them again and again, and once more at exit."""

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
-from torchpolicy.errors import UserError
+from torchpolicy.errors import UserError, first_line
+from torchpolicy.processes import torchrun_size
 
 T = TypeVar("T")
 
@@ -31,8 +32,7 @@ class Ranks:
 
     @classmethod
     def join(cls) -> "Ranks":
-        size = int(os.environ.get("WORLD_SIZE", 1)) if "MASTER_ADDR" in os.environ else 1
-        if size == 1:
+        if (size := torchrun_size()) == 1:
             return cls()
         if not dist.is_initialized():
             # Or NCCL would abort the process when a rank is lost, with nothing saved.
@@ -112,4 +112,4 @@ def _contact() -> Iterator[None]:
 
 
 def _first_line(error: Exception) -> str:
-    return re.sub(r"^\[.*?\] ", "", str(error)).partition("\n")[0]  # without the C++ source
+    return re.sub(r"^\[.*?\] ", "", first_line(error))  # without the C++ source

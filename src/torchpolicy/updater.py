@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ class Updater:
 
     @cached_property
     def optimizer(self) -> optim.Optimizer:
-        """Built on first use: that imports much of torch, which a deployed policy never needs."""
+        """Built on first use, since a deployed policy needs none."""
         section = self.config.optimizer
         kind = locate(self._key, section, optim.Optimizer)
         check_arguments(self._key, section, kind, given=1)
@@ -82,11 +82,15 @@ class Updater:
         }
         if kind in (optim.Adam, optim.AdamW) and "foreach" not in options:
             options.setdefault("fused", True)
+        is_elementwise, kind = (
+            kind in _ELEMENTWISE,
+            _unwrapped(kind) if kind in _ELEMENTWISE else kind,
+        )
         try:
             optimizer: optim.Optimizer = kind(self.parameters.values(), lr=section.lr, **options)
             # Weight decay would shrink parameters that the loss never touched, so it needs them
             # apart; without it, a zero gradient leaves them still.
-            if kind in _ELEMENTWISE and (self._all_used or not optimizer.defaults["weight_decay"]):
+            if is_elementwise and (self._all_used or not optimizer.defaults["weight_decay"]):
                 self.flat.grad = self._gradient
                 optimizer = kind([self.flat], lr=section.lr, **options)
         except (TypeError, ValueError) as error:
@@ -99,14 +103,17 @@ class Updater:
         optimizer = self.optimizer
         if self.flat.grad is None:
             return self._step_each
-        # Without the wrappers for profiling and autograd, which cost as much as the step itself.
         return partial(inspect.unwrap(type(optimizer).step), optimizer)
 
     def _step_each(self) -> None:
         for name, parameter in self.parameters.items():
             gradient = self._gradients[name]
             parameter.grad = gradient if gradient.count_nonzero() else None
-        self.optimizer.step()
+        self._step_as_given()
+
+    def _step_as_given(self) -> None:
+        with torch.no_grad():
+            self.optimizer.step()
 
     def state(self) -> dict[str, Any]:
         if "optimizer" not in vars(self):
@@ -136,7 +143,7 @@ class Updater:
         self.flat.zero_()  # with zero weights and gradients, a step accumulates nothing
         for tensor in tensors:
             tensor.grad = torch.zeros_like(tensor) if any(tensor is f for f in fresh) else None
-        optimizer.step()
+        self._step_as_given()
         self.flat.copy_(weights)
         if tensors[0] is self.flat:
             self.flat.grad = self._gradient
@@ -150,3 +157,11 @@ class Updater:
                 "not all tensors.\nUse loss=a2c, or another optimizer."
             )
         return state
+
+
+@cache
+def _unwrapped(kind: Any) -> Any:
+    """Without the wrappers for the compiler and the profiler. They cost as much as a step, and
+    import all of the compiler."""
+    names = "add_param_group", "state_dict", "load_state_dict", "step"
+    return type(kind.__name__, (kind,), {x: inspect.unwrap(getattr(kind, x)) for x in names})

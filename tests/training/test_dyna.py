@@ -34,13 +34,13 @@ def replay_of(run):
     return state_of(run)["replay"]["columns"]
 
 
-def imagine(run, start, horizon, penalty=None):
+def imagine(run, start, horizon, penalty=np.inf):
     """The first imagined episode from the observation `start`."""
     dynamics = torchpolicy.load_dynamics(run)
     replay = Replay(dynamics.spaces, 1, 1, seed=0)
     replay.add({"obs": [[start]], "terminated": np.zeros(1, bool)})
     env = ImaginedEnvs(dynamics, replay, 1, Mode.EAGER)
-    env.rules = Rules(np.zeros(1, int), horizon, penalty)
+    env.imagined.follow(np.zeros(1, int), Rules(horizon, penalty))
     env.reset([0])
     while not (episodes := env.step([np.zeros(1, int)])):
         pass

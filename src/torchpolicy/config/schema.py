@@ -9,11 +9,13 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Tag,
 )
 
 from torchpolicy.schedules import Points, anneal, interpolate
@@ -44,6 +46,13 @@ SortedPoints = Annotated[
     list[tuple[NonNegativeFloat, float]], Field(min_length=1), AfterValidator(_sorted_points)
 ]
 Scheduled = Annotated[SortedPoints, BeforeValidator(_as_points)]
+FractionPoints = Annotated[
+    list[tuple[NonNegativeFloat, Fraction]], Field(min_length=1), AfterValidator(_sorted_points)
+]
+Discount = Annotated[
+    Annotated[Fraction, Tag("number")] | Annotated[FractionPoints, Tag("points")],
+    Discriminator(lambda value: "points" if isinstance(value, list) else "number"),
+]
 Width = Annotated[PositiveInt, Field(le=16_384)]
 SAMPLING = "torchpolicy.exploration.sample"
 
@@ -82,7 +91,7 @@ class EnvConfig(Section):
     num_envs: PositiveInt = Field(le=65_536)
     kwargs: dict[str, Any] = {}
     wrappers: list[NamedTarget] = []
-    backend: Literal["auto", "sync", "async"] = "auto"
+    backend: Literal["auto", "sync", "async", "tensor", "envpool"] = "auto"
     action_masks: bool = True
     reward_clip: PositiveFloat | None = None
     log_info: list[str] = []
@@ -116,13 +125,17 @@ class ModelConfig(Target):
 
 class LossConfig(Target):
     algorithm: Literal["a3c", "a2c", "ppo", "bc", "dyna"]
-    gamma: Fraction = 1.0
-    gae_lambda: Fraction = 1.0
+    gamma: Discount = 1.0
+    gae_lambda: Discount = 1.0
     target_kl: PositiveFloat | None = None
     train_set_ratio: float = Field(1.0, gt=0, le=1)
     predict_reward: bool = True
     reward_function: NamedTarget | None = None
     termination_function: NamedTarget | None = None
+
+    def discounts(self, step: int) -> list[float]:
+        """`gamma` and `gae_lambda`."""
+        return [interpolate(_as_points(value), step) for value in (self.gamma, self.gae_lambda)]
 
 
 class OptimizerConfig(Target):

@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
 from torchpolicy import ray_session, sweep_signals
 from torchpolicy.errors import UserError
+from torchpolicy.processes import torchrun_size
 
 LONGEST_NAME = 150
 
@@ -25,7 +26,7 @@ class SweepSetup(Callback):
 
     def _set_up(self, config: DictConfig) -> None:
         settings = config.hydra
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ:
+        if torchrun_size() > 1:
             raise UserError("a sweep cannot run under torchrun.\nStart torchrun once for each run.")
         listed = [f"{key}={value}" for key, value in (settings.sweeper.params or {}).items()]
         parsed = OverridesParser.create().parse_overrides([*listed, *settings.overrides.task])

@@ -180,8 +180,6 @@ def _check_combinations(config: Config) -> None:
             f"engine=ray runs A3C's workers, so it has no effect with loss={algorithm}.\n"
             "Remove it. To spread a2c, ppo or bc over machines, start them with torchrun."
         )
-    if config.compile is True and config.device.startswith("cuda"):
-        raise UserError("compile=true has no effect on a GPU, where all runs eagerly. Remove it.")
     schedule = config.schedule
     used = {"constant": set(), "piecewise": {"factors"}}.get(schedule.kind, {"final_factor"})
     for key in schedule.model_fields_set - used - {"kind"}:

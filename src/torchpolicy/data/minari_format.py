@@ -123,7 +123,8 @@ def _env_config(spec: dict[str, Any]) -> dict[str, Any]:
 def write_minari(
     dataset_id: str,
     episodes: Iterator[dict[str, Any]],
-    env: gymnasium.Env,
+    spaces: Spaces,
+    spec: EnvSpec | None,
     env_config: dict[str, Any],
     algorithm: str,
 ) -> Path:
@@ -143,8 +144,8 @@ def write_minari(
             f"Raise its version, or run `minari delete {dataset_id}`."
         )
     described: gymnasium.Env = gymnasium.Env()
-    described.observation_space, described.action_space = env.observation_space, env.action_space
-    described.spec = _portable_spec(env)
+    described.observation_space, described.action_space = spaces.observation, spaces.action
+    described.spec = _portable_spec(spec)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r".* is (set to )?None")  # optional metadata
@@ -164,14 +165,14 @@ def write_minari(
     return path
 
 
-def _portable_spec(env: gymnasium.Env) -> EnvSpec | None:
+def _portable_spec(spec: EnvSpec | None) -> EnvSpec | None:
     """What lets Minari's `recover_environment` work, if the env can be described in JSON."""
-    if env.spec is None or env.spec.id not in gymnasium.registry:
+    if spec is None or spec.id not in gymnasium.registry:
         return None
-    entry_point = gymnasium.registry[env.spec.id].entry_point
+    entry_point = gymnasium.registry[spec.id].entry_point
     if isinstance(entry_point, type):
         entry_point = f"{entry_point.__module__}:{entry_point.__qualname__}"
-    spec = dataclasses.replace(env.spec, entry_point=entry_point, order_enforce=True)
+    spec = dataclasses.replace(spec, entry_point=entry_point, order_enforce=True)
     try:
         spec.to_json()
     except (TypeError, ValueError):

@@ -29,6 +29,8 @@ class BatchedEnv(ABC):
     has ended it already shows the next one, and `final` holds the old one's last observation.
     """
 
+    backend: str  # for result.json
+
     def __init__(self, name: str, spaces: Spaces, num_envs: int, use_masks: bool) -> None:
         self.name, self.spaces, self.num_envs = name, spaces, num_envs
         self.obs, self.actions = Leaves("obs", spaces.observation), Leaves("action", spaces.action)

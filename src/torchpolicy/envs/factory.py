@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs import registration
+from gymnasium.envs.registration import EnvSpec
 
 from torchpolicy.errors import UserError, missing_extra, suggest
 
@@ -27,7 +28,10 @@ class EnvFactory:
         with explained(self.name):
             env = self.make(**kwargs)
             if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
-                raise UserError(f"env= must return a Gymnasium env, not {type(env).__name__}.")
+                if not is_tensor_env(type(env)):
+                    raise UserError(f"env= must return a Gymnasium env, not {type(env).__name__}.")
+                if self.wrappers:
+                    raise UserError(f"{self.name} is a tensor env, so it takes no env.wrappers.")
             for wrap in self.wrappers:
                 env = wrap(env)
         if "<NormalizeObservation<" in str(env):
@@ -39,8 +43,35 @@ class EnvFactory:
         return env
 
 
-def from_id(env_id: str, kwargs: dict[str, Any]) -> Callable[..., Any]:
-    """Looks the id up now, so that an env registered in this process reaches the others."""
+def is_tensor_env(kind: object) -> bool:
+    from torchpolicy.envs.tensor_env import TensorEnv  # an env's own process never needs torch
+
+    return isinstance(kind, type) and issubclass(kind, TensorEnv)
+
+
+def from_spec(spec: EnvSpec, kwargs: dict[str, Any]) -> Callable[..., Any]:
+    if spec.entry_point is None and spec.vector_entry_point is not None:
+        return partial(gymnasium.make_vec, spec, **kwargs)
+    if is_tensor_env(spec.entry_point):
+        return partial(_make_tensor_env, spec.entry_point, **arguments_of(spec, kwargs))
+    return partial(gymnasium.make, spec, **kwargs)
+
+
+def arguments_of(spec: EnvSpec, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What `gymnasium.make` would go by."""
+    limit = kwargs.get("max_episode_steps") or spec.max_episode_steps
+    return spec.kwargs | kwargs | {"max_episode_steps": limit}
+
+
+def _make_tensor_env(kind: Any, /, max_episode_steps: int | None, **kwargs: Any) -> Any:
+    env = kind(**kwargs)
+    if max_episode_steps is not None:
+        env.max_episode_steps = None if max_episode_steps == -1 else max_episode_steps
+    return env
+
+
+def look_up(env_id: str) -> EnvSpec:
+    """With its entry point loaded, so that an env registered in this process reaches the others."""
     module, _, name = env_id.rpartition(":")
     is_atari = name.startswith("ALE/") or "NoFrameskip" in name
     with explained(env_id):
@@ -55,17 +86,14 @@ def from_id(env_id: str, kwargs: dict[str, Any]) -> Callable[..., Any]:
             ) from None
         spec = _find_spec(name)
         creator: Any = spec.entry_point
-        if creator is None and spec.vector_entry_point is not None:
-            return partial(gymnasium.make_vec, spec, **kwargs)
         creator = registration.load_env_creator(creator) if isinstance(creator, str) else creator
     # Both checks are done by our own adapter, at a smaller cost for each step.
-    spec = dataclasses.replace(
+    return dataclasses.replace(
         spec, entry_point=creator, order_enforce=False, disable_env_checker=True
     )
-    return partial(gymnasium.make, spec, **kwargs)
 
 
-def _find_spec(name: str) -> registration.EnvSpec:
+def _find_spec(name: str) -> EnvSpec:
     registry = gymnasium.registry
     versions = [spec for key, spec in registry.items() if key.rpartition("-v")[0] == name]
     if name in registry or versions:

@@ -1,19 +1,30 @@
 """From the `env` config to a batch of envs."""
 
+import dataclasses
+import inspect
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from torchpolicy.config.schema import EnvConfig
 from torchpolicy.config.targets import locate
 from torchpolicy.envs.base import BatchedEnv
-from torchpolicy.envs.factory import EnvFactory, from_id
+from torchpolicy.envs.classic_control import TWINS
+from torchpolicy.envs.factory import EnvFactory, from_spec, look_up
+from torchpolicy.envs.pool import PoolEnvs, pool_arguments
 from torchpolicy.envs.subprocesses import SubprocessEnvs
 from torchpolicy.envs.sync import SyncEnvs
+from torchpolicy.envs.tensor import TensorEnvs
+from torchpolicy.envs.tensor_env import TensorEnv
 from torchpolicy.envs.vector import VectorEnvs
 from torchpolicy.errors import UserError
+
+ENVS_WORTH_TENSORS = 16  # with fewer, the original's steps cost less than the twin's operations
+Seeds = Callable[[int], int]  # by row
 
 
 class EnvSource:
@@ -31,27 +42,84 @@ class EnvSource:
         if make is not None and not callable(make):
             raise UserError("env= takes a function that makes an env: env=lambda: MyEnv().")
         wrappers = tuple(partial(locate("env.wrappers", w), **w.options) for w in config.wrappers)
-        make = make or from_id(str(config.id), config.kwargs)
+        self._spec = None
+        if make is None:
+            self._spec = look_up(str(config.id))
+            make = from_spec(self._spec, config.kwargs)
         self.factory = EnvFactory(config.id or "the env", make, wrappers)
 
-    def open(self, count: int, seed_of: Callable[[int], int]) -> BatchedEnv:
-        """`count` envs, already reset. A user's vector env brings its own number of them."""
+    def open(self, count: int, seed_of: Seeds) -> BatchedEnv:
+        """`count` of the env itself, already reset. A vector env brings its own number."""
         config, name = self.config, self.factory.name
-        seeds = [seed_of(row) for row in range(count)]
         env: BatchedEnv
         if config.backend == "async":
+            seeds = [seed_of(row) for row in range(count)]
             env = SubprocessEnvs(
                 name, self.factory, seeds, config.action_masks, config.log_info, self._dear_steps
             )
-        elif isinstance(first := self.factory(), VectorEnv):
+        elif isinstance(first := self.factory(), TensorEnv):
+            if config.backend == "sync":
+                raise UserError(f"{name} is a tensor env. Remove env.backend=sync.")
+            return self._batch_of(first, count, seed_of)
+        elif isinstance(first, VectorEnv):
             seeds = [seed_of(row) for row in range(first.num_envs)]
             env = VectorEnvs(name, first, seeds, config.action_masks)
         else:
-            envs = [first, *(self.factory() for _ in seeds[1:])]
+            envs = [first, *(self.factory() for _ in range(count - 1))]
             if len({id(each.unwrapped) for each in envs}) < count:
                 raise UserError("env= returned the same env twice. Make a new one on each call.")
             name = config.id or type(first.unwrapped).__name__
+            seeds = [seed_of(row) for row in range(count)]
             env = SyncEnvs(name, envs, seeds, config.action_masks, self._dear_steps)
         env.may_replay = config.replay_on_resume
         env.check()
         return env
+
+    def open_for_training(self, count: int, seed_of: Seeds) -> BatchedEnv:
+        """`open`, or the env's faster stand-in if `env.backend` allows one."""
+        config, name, backend = self.config, self.factory.name, self.config.backend
+        automatic = backend == "auto" and count >= ENVS_WORTH_TENSORS and not self._dear_steps
+        twin = (
+            self._spec and _twin(self._spec, config) if automatic or backend == "tensor" else None
+        )
+        if twin is None and backend not in ("tensor", "envpool"):
+            return self.open(count, seed_of)
+        with closing(self.open(1, seed_of)) as original:
+            spaces = original.spaces
+        if backend == "envpool":
+            if self._spec is None:
+                raise UserError(
+                    "env.backend=envpool needs an env.id, not env=. Remove one of them."
+                )
+            seeds = [seed_of(row) for row in range(count)]
+            return PoolEnvs(name, pool_arguments(self._spec, config), spaces, seeds)
+        if twin is None and not isinstance(original, TensorEnvs):
+            raise UserError(
+                f"{name} has no tensor version that takes these wrappers and arguments.\n"
+                "Remove env.backend=tensor, or write one as a torchpolicy.TensorEnv. CartPole, "
+                "Pendulum, Acrobot and MountainCar have one, if they are not wrapped."
+            )
+        env = self._batch_of(EnvFactory(name, twin or self.factory)(), count, seed_of)
+        if env.spaces != spaces or list(env.obs) != list(original.obs):
+            raise UserError(
+                f"{name} has {spaces}, but its tensor twin has {env.spaces}. Make them the same."
+            )
+        return env
+
+    def _batch_of(self, env: TensorEnv, count: int, seed_of: Seeds) -> TensorEnvs:
+        name = self.config.id or type(env).__name__
+        batch = TensorEnvs(name, env, count, self.config.action_masks)
+        batch.reset([seed_of(0)])
+        return batch
+
+
+def _twin(spec: EnvSpec, config: EnvConfig) -> Callable[[], Any] | None:
+    """Only of that very class, unwrapped: a subclass or a wrapper may have other dynamics."""
+    creator = spec.entry_point
+    kind: Any = TWINS.get(creator) or getattr(creator, "__dict__", {}).get("tensor_twin")
+    if kind is None or config.wrappers or spec.additional_wrappers:
+        return None
+    arguments = {k: x for k, x in (spec.kwargs | config.kwargs).items() if k != "max_episode_steps"}
+    if not arguments.keys() <= inspect.signature(kind).parameters.keys():
+        return None
+    return from_spec(dataclasses.replace(spec, entry_point=kind), config.kwargs)

@@ -20,6 +20,8 @@ MAX_PROCESSES = 256
 
 
 class SubprocessEnvs(BatchedEnv):
+    backend = "async"
+
     def __init__(
         self,
         name: str,
@@ -79,10 +81,9 @@ class SubprocessEnvs(BatchedEnv):
         return None if None in snapshots else snapshots
 
     def _restore(self, snapshot: Any) -> bool:
-        restored = self._call("_restore", {row: (each,) for row, each in enumerate(snapshot)})
-        counts = self._call("__getattribute__", dict.fromkeys(self.active, ("replayed_steps",)))
-        self.replayed_steps = sum(counts)
-        return all(restored)
+        results = self._call("_restore", {row: (each,) for row, each in enumerate(snapshot)})
+        self.replayed_steps = sum(steps for _, steps in results)
+        return all(restored for restored, _ in results)
 
     def close(self) -> None:
         for child in self._children:
@@ -119,5 +120,6 @@ def _serve(
             connection.send((result, frame, env.rewards.item(), ending))
             method, arguments = connection.recv()
             result = getattr(env, method)(*arguments)
+            result = (result, env.replayed_steps) if method == "_restore" else result
     finally:
         env.close()

@@ -14,6 +14,8 @@ from torchpolicy.spaces.masks import MASK
 
 
 class SyncEnvs(BatchedEnv):
+    backend = "sync"
+
     def __init__(
         self,
         name: str,

@@ -13,6 +13,8 @@ from torchpolicy.spaces.masks import MASK
 
 
 class VectorEnvs(BatchedEnv):
+    backend = "vector"
+
     def __init__(self, name: str, env: VectorEnv, seeds: Sequence[int], use_masks: bool) -> None:
         self._env, inner = env, env.unwrapped
         self._members = inner if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None

@@ -1,14 +1,18 @@
 """Builds a traced graph into one C++ function with torch's Inductor."""
 
 import copy
+import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from torchpolicy.fastpath import libraries
 from torchpolicy.fastpath.tracing import Trace
 
+log = logging.getLogger(__name__)
 aten = torch.ops.aten
 
 # For so few rows and multiplications, a plain loop ends before BLAS has been dispatched to.
@@ -26,14 +30,29 @@ _OPTIONS = {
 
 def build(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
     """A function that runs the graph and leaves its results in `outputs`."""
-    from torch._functorch import config as functorch_config
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-
     graph, arguments = copy.deepcopy(trace.graph.graph), [*trace.arguments, *outputs]
     _write_outputs_in_place(graph)
     _inline_small_products(graph)
-    for node in graph.find_nodes(op="placeholder"):
+    for node in graph.nodes:
         node.meta.clear()  # or Inductor would go by these rather than by the real arguments
+    module = fx.GraphModule(trace.graph, graph)
+    link = libraries.link_for(module, arguments, _OPTIONS)
+    if not link.exists():
+        wrapped, bare = _compile(module, arguments)
+        if bare is None or graph.find_nodes(op="get_attr"):  # it holds tensors of its own
+            return lambda: wrapped(*arguments)
+        libraries.keep(link, bare)
+    # Not through Inductor's wrappers, whose bookkeeping costs more than a small graph does.
+    entry, handles = libraries.load(link), torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
+    return lambda: entry(handles(arguments))
+
+
+def _compile(module: fx.GraphModule, arguments: list[Tensor]) -> tuple[Any, Any]:
+    """The compiled graph, and the function inside it if that needs only the same arguments."""
+    from torch._functorch import config as functorch_config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    log.info("Compiling a graph. Later runs will find it in the cache.")
     built: list[tuple[Any, int]] = []
 
     def remember(module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
@@ -41,16 +60,25 @@ def build(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
         return built[-1][0]
 
     # Autograd's cache would bypass `remember`; Inductor's own cache still applies.
-    with torch.no_grad(), functorch_config.patch(enable_autograd_cache=False):
-        wrapped: Any = compile_fx(
-            fx.GraphModule(trace.graph, graph), arguments, remember, config_patches=dict(_OPTIONS)
-        )
+    with torch.no_grad(), functorch_config.patch(enable_autograd_cache=False), _onednn_as_it_is():
+        wrapped = compile_fx(module, arguments, remember, config_patches=dict(_OPTIONS))
     (inner, inputs), *others = built
-    if others or inputs != len(arguments) or inner.constants or inner.torchbind_constants:
-        return lambda: wrapped(*arguments)
-    # The wrappers keep books for autograd, which cost more than a small graph does.
-    call = inner.current_callable
-    return lambda: call(list(arguments))
+    constants = inner.constants or inner.torchbind_constants
+    is_whole = not (others or constants or inner.output_strides) and inputs == len(arguments)
+    return wrapped, inner.current_callable if is_whole else None
+
+
+def _onednn_as_it_is() -> AbstractContextManager[Any]:
+    """Inductor would call oneDNN's linear layer only for weights that never change."""
+    from unittest.mock import patch
+
+    from torch._inductor import ir, lowering, mkldnn_ir
+
+    def call(*arguments: Any) -> Any:
+        return ir.TensorBox.create(mkldnn_ir.LinearUnary.create(*arguments))
+
+    ours = [op for op in lowering.lowerings if str(op) == "mkldnn._linear_pointwise.default"]
+    return patch.dict(lowering.lowerings, dict.fromkeys(ours, call))
 
 
 def _write_outputs_in_place(graph: fx.Graph) -> None:

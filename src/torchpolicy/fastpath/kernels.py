@@ -23,7 +23,13 @@ _UFUNCS: dict[str, np.ufunc] = {
     **{name: getattr(np, name) for name in ("bitwise_and", "bitwise_or", "logical_and")},
     **{"sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative},
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
-    **{"eq": np.equal, "ne": np.not_equal, "bitwise_not": np.invert},
+    **{
+        "eq": np.equal,
+        "ne": np.not_equal,
+        "remainder": np.remainder,
+        "round": np.rint,
+        "bitwise_not": np.invert,
+    },
 }
 _BOUNDS = (np.maximum, np.minimum)
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -57,6 +63,8 @@ def _in_numpy(name: str, args: Any, kwargs: Any, result: Tensor) -> list[Step] |
     operands, size = tensors(args), result.numel()
     if not operands or any(x.dtype not in _DTYPES for x in (result, *operands)):
         return None
+    if name == "index_copy_" and args[1] == 0 and args[2].numel() == 1:
+        return [partial(_put_row, *(x.detach().numpy() for x in operands))]
     largest = max(size, *(x.numel() for x in operands))
     # Torch's tanh is ten times as slow at any size.
     if not size or (largest >= PARALLEL and name != "tanh"):
@@ -64,6 +72,9 @@ def _in_numpy(name: str, args: Any, kwargs: Any, result: Tensor) -> list[Step] |
     out, first = _array(result), operands[0]
     if name in ("clone", "_to_copy", "copy_") and operands[-1].numel() == size:
         return [partial(np.copyto, out, _array(operands[-1]), "unsafe")]
+    if name == "stack" and len(operands) <= 4 and all(x.dtype == result.dtype for x in operands):
+        slices = zip(result.unbind(*args[1:], **kwargs), operands, strict=True)
+        return [partial(np.copyto, _array(target), _array(source)) for target, source in slices]
     # NumPy has other rules than torch for mixed types, so it gets none.
     if kwargs or any(x.dtype != first.dtype for x in operands):
         return None
@@ -71,7 +82,7 @@ def _in_numpy(name: str, args: Any, kwargs: Any, result: Tensor) -> list[Step] |
         return [partial(first.detach().numpy().argmax, args[1], result.numpy())]
     if result.dtype != (torch.bool if name in _COMPARISONS else first.dtype):
         return None
-    if name in ("sum", "mean") and size == 1 and first.is_contiguous() and largest <= 1024:
+    if name in ("sum", "mean") and size == 1 and first.is_contiguous() and largest <= 4096:
         total = partial(np.add.reduce, _array(first).reshape(-1), 0, None, out)
         count = np.array(largest, out.dtype)
         return [total] if name == "sum" else [total, partial(np.divide, out, count, out)]
@@ -80,13 +91,13 @@ def _in_numpy(name: str, args: Any, kwargs: Any, result: Tensor) -> list[Step] |
     kinds = {torch.int64: Tensor | int, torch.bool: Tensor | bool}
     if not all(x is None or isinstance(x, kinds.get(first.dtype, Tensor | Real)) for x in args):
         return None
-    if name == "pow" and not isinstance(args[1], Tensor) and args[1] == 2:
-        name, args = "mul", (first, first)
+    if name == "pow" and not isinstance(args[1], Tensor) and args[1] in (1, 2):
+        name, args = "mul", (first, first if args[1] == 2 else 1)
     dtype = _array(first).dtype
     values = [_array(x) if isinstance(x, Tensor) else _constant(x, dtype) for x in args]
     calls = _ufunc_calls(name, values, out)
     # A keyword costs more, but these two take their output in no other way.
-    return [partial(*x, out=out) if x[0] in _BOUNDS else partial(*x, out) for x in calls]
+    return [partial(f, *x, out=out) if f in _BOUNDS else partial(f, *x, out) for f, *x in calls]
 
 
 def _ufunc_calls(name: str, values: list[Any], out: np.ndarray) -> list[tuple[Any, ...]]:
@@ -102,6 +113,10 @@ def _ufunc_calls(name: str, values: list[Any], out: np.ndarray) -> list[tuple[An
     if name == "addcmul":
         return [(np.multiply, *rest), (np.add, first, out)]
     return []
+
+
+def _put_row(table: np.ndarray, index: np.ndarray, row: np.ndarray) -> None:
+    table[index.item()] = row[0]
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -7,13 +7,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from torchpolicy.devices import CPU
+from torchpolicy.devices import CPU, moved
+from torchpolicy.errors import first_line
 from torchpolicy.fastpath import inductor
+from torchpolicy.fastpath.cuda_graph import capture
 from torchpolicy.fastpath.replay import fits, replay
 from torchpolicy.fastpath.tracing import Function, Trace, UntraceableError, trace
 from torchpolicy.spaces.leaves import Tensors
@@ -31,26 +34,36 @@ class Program:
     """Write to `inputs` in place, call `run()`, and read `outputs` before the next run.
 
     `mode` is a wish: `self.mode` is the fastest one up to it that computes the right thing here.
+    The outputs are on the host, unless the module and some inputs are on a GPU. Only then is
+    there a faster mode on a GPU, which is a CUDA graph.
     """
 
     def __init__(self, function: Function, module: nn.Module, inputs: Tensors, mode: Mode) -> None:
         self.inputs, self.mode = inputs, Mode.EAGER
         self.run: Callable[[], object]
+        device = next(chain(module.buffers(), module.parameters()), torch.empty(0)).device
+        on_host = [name for name, tensor in inputs.items() if tensor.device == CPU]
+        resident = device != CPU and len(on_host) < len(inputs)
+        bound = moved(inputs, device) if resident else inputs
         with _without_effects(module):
             self.outputs = {
                 name: x.detach().to(
-                    x.device if name == "gradient" else CPU,  # which goes on to the optimizer
+                    x.device if resident or name == "gradient" else CPU,  # the optimizer's input
                     copy=True,
                     memory_format=torch.contiguous_format,
                 )
-                for name, x in function(inputs).items()
+                for name, x in function(bound).items()
             }
-            self.run = partial(_run_eagerly, function, inputs, self.outputs)
-            if mode > Mode.EAGER:
+            self.run = partial(_run_eagerly, function, bound, self.outputs)
+            if mode > Mode.EAGER and (resident or (device == CPU and len(on_host) == len(inputs))):
                 try:
-                    self._accelerate(trace(function, module, inputs), mode)
+                    traced = trace(function, module, bound)
+                    self._capture(traced) if resident else self._accelerate(traced, mode)
                 except UntraceableError as error:
                     log.warning("Running eagerly, since this code cannot be traced: %s", error)
+        if resident and on_host:
+            uploads = [(bound[name], inputs[name]) for name in on_host]
+            self.run = partial(_upload_and_run, uploads, self.run)
 
     def _accelerate(self, traced: Trace, mode: Mode) -> None:
         if mode == Mode.COMPILE:
@@ -58,13 +71,25 @@ class Program:
                 self.run = inductor.build(traced, list(self.outputs.values()))
                 self.mode = Mode.COMPILE
                 return
-            except (RuntimeError, OSError) as error:  # usually, there is no C++ compiler
-                reason = str(error).strip().partition("\n")[0]
+            except (RuntimeError, OSError, ImportError, KeyError) as error:  # often, no compiler
+                reason = first_line(error)
                 log.warning("Could not compile, so the trace is replayed instead: %s", reason)
         if fits(traced):
             self.run, outputs = replay(traced)
             self.outputs = dict(zip(self.outputs, outputs, strict=True))
             self.mode = Mode.REPLAY
+
+    def _capture(self, traced: Trace) -> None:
+        try:
+            self.run, self.mode = capture(traced, list(self.outputs.values())), Mode.REPLAY
+        except RuntimeError as error:
+            log.warning("Running eagerly, since a CUDA graph failed: %s", first_line(error))
+
+
+def _upload_and_run(uploads: list[tuple[Tensor, Tensor]], run: Callable[[], object]) -> None:
+    for there, here in uploads:
+        there.copy_(here)
+    run()
 
 
 def _run_eagerly(function: Function, inputs: Tensors, outputs: Tensors) -> None:

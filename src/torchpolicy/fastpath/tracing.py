@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from torchpolicy.fastpath.products import DECOMPOSITIONS
+from torchpolicy.errors import first_line
+from torchpolicy.fastpath.recording import record
+from torchpolicy.fastpath.rewrites import DECOMPOSITIONS
 from torchpolicy.spaces.leaves import Tensors
 
 Function = Callable[[Tensors], Tensors]
@@ -36,7 +38,22 @@ class _Bound(nn.Module):
 
 def trace(function: Function, module: nn.Module, inputs: Tensors) -> Trace:
     """`function` may read `module`'s parameters and buffers, and change the buffers in place."""
-    from torch.fx.experimental.proxy_tensor import make_fx  # a second of imports
+    on_host = all(tensor.device.type == "cpu" for tensor in inputs.values())
+    if on_host and all(map(_is_our_own, module.modules())):
+        return _pruned(*record(lambda: function(inputs).values()))
+    return _pruned(*_trace_warily(function, module, inputs))
+
+
+def _is_our_own(module: nn.Module) -> bool:
+    """A module that is used with a user's function says so by `calls_users_code`."""
+    built_in = type(module).__module__.startswith(("torch.nn.", "torchpolicy."))
+    return built_in and not getattr(module, "calls_users_code", False)
+
+
+def _trace_warily(
+    function: Function, module: nn.Module, inputs: Tensors
+) -> tuple[fx.GraphModule, list[Tensor]]:
+    from torch.fx.experimental.proxy_tensor import make_fx
 
     bound = _Bound(module, function)
     state: Tensors = {**dict(bound.named_parameters()), **dict(bound.named_buffers())}
@@ -63,8 +80,8 @@ def trace(function: Function, module: nn.Module, inputs: Tensors) -> Trace:
             for child, saved in attributes:  # so that no fake tensor stays behind
                 vars(child).clear()
                 vars(child).update(saved)
-            raise UntraceableError(str(error).partition("\n")[0]) from error
-    return _pruned(graph, [argument.detach() for argument in arguments])
+            raise UntraceableError(first_line(error)) from error
+    return graph, arguments
 
 
 def _python_state(module: nn.Module) -> list[Any]:
@@ -88,12 +105,12 @@ def _pruned(graph: fx.GraphModule, arguments: list[Tensor]) -> Trace:
         if node.target in _FILLS:
             like = node.meta["val"]
             node.target, node.args = aten.full.default, (list(like.shape), _FILLS[node.target])
-            node.kwargs = {"dtype": like.dtype, "device": like.device}
+            node.kwargs = {"dtype": like.dtype, "device": "cpu" if like.is_meta else like.device}
     graph.graph.eliminate_dead_code(_has_effect)
     used = []
     for node, argument in zip(graph.graph.find_nodes(op="placeholder"), arguments, strict=True):
         if node.users:
-            used.append(argument)
+            used.append(argument.detach())
         else:
             graph.graph.erase_node(node)
     graph.recompile()

@@ -9,6 +9,7 @@ import numpy as np
 from torchpolicy.envs.base import Episode
 
 Totals = dict[str, tuple[float, int]]  # by tag: a sum and a count
+_EPISODE = ("episode/return", "episode/length")
 
 
 class Tally:
@@ -26,10 +27,14 @@ class Tally:
 
     def add_episodes(self, episodes: Iterable[Episode], info_keys: list[str]) -> None:
         for episode in episodes:
-            self.add(("episode/return", "episode/length"), (episode.total_reward, episode.length))
+            self.add(_EPISODE, (episode.total_reward, episode.length))
             for key in info_keys:
                 if isinstance(value := episode.info.get(key), Real | np.bool_):
                     self.add((f"episode/{key}",), (float(value),))
+
+    def add_episode_totals(self, returns: list[float], lengths: list[int]) -> None:
+        if returns:
+            self.rows[_EPISODE] += zip(returns, lengths, strict=True)
 
     def take(self) -> Totals:
         """Empties the tally into each tag's sum and count, which is what A3C workers send."""

@@ -40,7 +40,7 @@ class Worker:
 
     def gradient(self, timestep: int) -> Tensor:
         """Of a new rollout, whose moments are then in `collector.rollout.moments`."""
-        self.collector.rollout.collect(self.tally, self._never)
+        self.collector.rollout.collect(self.tally, self._never, timestep)
         gradient, statistics = next(self.collector.minibatches.gradients(timestep))
         self.tally.add(self.policy.objective.statistics, statistics)
         return gradient

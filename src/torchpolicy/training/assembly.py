@@ -92,8 +92,6 @@ def _place(policy: TorchPolicy, ranks: Ranks) -> torch.device:
     ranks.configure(device, config.rank_timeout)
     if device != CPU:
         log.info("Computing on %s.", device)
-    elif plan.update_mode(policy, 1 if config.clones else ranks.size) == Mode.COMPILE:
-        log.info("Compiling. The first time on a machine takes about half a minute.")
     elif config.compile == "auto" and policy.learning_mode == Mode.EAGER:
         log.info("Your own code runs eagerly. If it keeps no Python state, try compile=true.")
     return device

@@ -1,6 +1,9 @@
 """One process's envs, rollout and gradients: all of A2C's and PPO's, or one A3C worker's."""
 
+from typing import Any
+
 from torchpolicy.envs.source import EnvSource
+from torchpolicy.envs.tensor import TensorEnvs
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.ranks import ALONE, Ranks
@@ -8,6 +11,8 @@ from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.training import plan
 from torchpolicy.training.minibatches import Minibatches
 from torchpolicy.training.rollout import Rollout
+from torchpolicy.training.stepped_rollout import SteppedRollout
+from torchpolicy.training.tensor_rollout import TensorRollout
 
 
 class Collector:
@@ -20,9 +25,10 @@ class Collector:
         def seed(purpose: Stream, *path: int) -> int:
             return derive_seed(config.seed, purpose, *stream, *path)
 
-        self.env = source.open(config.env.num_envs, lambda row: seed(Stream.ENVS, row))
+        self.env = source.open_for_training(config.env.num_envs, lambda row: seed(Stream.ENVS, row))
         try:
-            self.rollout = Rollout(policy, self.env, seed(Stream.ACTIONS), mode, ranks)
+            kind: Any = TensorRollout if isinstance(self.env, TensorEnvs) else SteppedRollout
+            self.rollout: Rollout = kind(policy, self.env, seed(Stream.ACTIONS), mode, ranks)
             self.minibatches = Minibatches(
                 policy, self.rollout, mode, seed(Stream.MINIBATCHES), ranks
             )

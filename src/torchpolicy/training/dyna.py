@@ -30,8 +30,8 @@ from torchpolicy.training.gate import Gate, using
 from torchpolicy.training.imagination import ImaginedEnvs, Rules
 from torchpolicy.training.minibatches import Minibatches
 from torchpolicy.training.model_fitting import ModelFitter
-from torchpolicy.training.rollout import Rollout
 from torchpolicy.training.signals import StopRequest
+from torchpolicy.training.tensor_rollout import TensorRollout
 
 TRIAL_EPISODES, LONGEST_TRIAL = 16, 1000
 CURIOUS_SHARE = 0.5  # of the run
@@ -69,15 +69,15 @@ class Dyna(Algorithm):
         # A graph would freeze Python state in the user's functions.
         stepping = Mode.EAGER if dynamics.functions and config.compile is not True else mode
         self._imagined = ImaginedEnvs(dynamics, replay, self._settings.num_envs, stepping)
-        self._rollout = Rollout(policy, self._imagined, self._seed(Stream.IMAGINATION), mode)
+        self._rollout = TensorRollout(policy, self._imagined, self._seed(Stream.IMAGINATION), mode)
         self._minibatches = Minibatches(policy, self._rollout, mode, self._seed(Stream.MINIBATCHES))
         self.mode = self._minibatches.mode
-        self._trial_envs = ImaginedEnvs(
-            dynamics, replay, TRIAL_EPISODES, min(stepping, Mode.REPLAY)
-        )
+        self._trial_envs = ImaginedEnvs(dynamics, replay, TRIAL_EPISODES, stepping)
         self._trial = Evaluator(policy, self._trial_envs, config.seed)
 
-        env = source.open(config.env.num_envs, lambda row: self._seed(Stream.ENVS, row))
+        env = source.open_for_training(
+            config.env.num_envs, lambda row: self._seed(Stream.ENVS, row)
+        )
         self._explorer = Explorer(policy, env, replay, self._seed(Stream.ACTIONS))
         self._tally = Tally()
         self._round_start = steps
@@ -134,15 +134,19 @@ class Dyna(Algorithm):
     def _imagine(self, progress: float) -> None:
         # For schedules, a round's iterations are spread over its real steps.
         timestep = int(self._round_start + progress * (self.steps - self._round_start))
-        settings = self._settings
-        horizon = round(interpolate(settings.horizon, timestep))
-        starts = np.arange(self._replay.size)
+        settings, config = self._settings, self._policy.config
         curiosity = self._curiosity()
         curiosity *= bool(curiosity) and not self._fitter.reward_follows_the_state()
-        rules = Rules(starts, horizon, self._penalty(), settings.max_novelty, curiosity)
-        self._imagined.rules = rules._replace(reward_clip=self._policy.config.env.reward_clip)
+        rules = Rules(
+            round(interpolate(settings.horizon, timestep)),
+            self._penalty(timestep),
+            settings.max_novelty or math.inf,
+            curiosity,
+            config.env.reward_clip or math.inf,
+        )
+        self._imagined.imagined.follow(np.arange(self._replay.size), rules)
         self._imagined.reset([self._seed(Stream.IMAGINATION, self.updates)])
-        self._rollout.collect(Tally(), StopRequest())
+        self._rollout.collect(Tally(), StopRequest(), timestep)
         self.updates += self._minibatches.learn(timestep, self._tally)
         self._tally.add_each(self._rollout.statistics())
 
@@ -157,11 +161,11 @@ class Dyna(Algorithm):
         size = (rewards.mean.square() + rewards.var).sqrt().item() or 1.0
         return self._settings.curiosity * size * left
 
-    def _penalty(self) -> float | None:
+    def _penalty(self, timestep: int) -> float:
         """As bad as poor rewards for ever, so that no policy gains by passing a wall."""
         if self._curiosity():
-            return None
-        rewards, gamma = self._model.rewards, self._policy.config.loss.gamma
+            return math.inf  # which means no walls
+        rewards, gamma = self._model.rewards, self._policy.config.loss.discounts(timestep)[0]
         poor = (rewards.mean - 2 * rewards.var.sqrt()).maximum(self._model.seen_rewards[0])
         limit = self._policy.config.env.reward_clip or math.inf
         return max(min(poor.item(), 0.0), -limit) / max(1 - gamma, 1e-3)
@@ -177,7 +181,7 @@ class Dyna(Algorithm):
         """Of whole, deterministic episodes from real first states."""
         horizon = min(self._time_limit or LONGEST_TRIAL, LONGEST_TRIAL)
         starts = self._replay.where("episode_start")
-        self._trial_envs.rules = Rules(starts, horizon, self._penalty())
+        self._trial_envs.imagined.follow(starts, Rules(horizon, self._penalty(self.steps)))
         trial = self._trial.run(TRIAL_EPISODES, horizon, StopRequest())
         assert trial is not None
         return float(np.mean(trial.returns))

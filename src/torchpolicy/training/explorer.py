@@ -11,7 +11,6 @@ from torchpolicy.data.replay import Replay
 from torchpolicy.envs.base import BatchedEnv, Episode
 from torchpolicy.errors import UserError
 from torchpolicy.exploration import Choices
-from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.schedules import interpolate
 from torchpolicy.spaces.leaves import Arrays
@@ -25,7 +24,7 @@ class Explorer:
         self._distribution, self._config = policy.network.distribution, policy.config.exploration
         self._explore = locate("exploration", self._config)
         self._noise = self._distribution.noise(np.random.default_rng(0), env.num_envs)
-        self._actor = Actor(policy, env, Mode.EAGER, self._noise, ["logits"])
+        self._actor = Actor(policy, env, policy.acting_mode, self._noise, ["logits"])
         self._previous = np.full(env.num_envs, -1)
 
     def step(self, timestep: int) -> list[Episode]:

@@ -32,7 +32,7 @@ class Camera:
             self._env = source.factory(**({"render_mode": "rgb_array"} if source.config.id else {}))
         except UserError as error:
             raise refusal if isinstance(error.__cause__, TypeError) else error from None
-        if self._env.render_mode != "rgb_array":
+        if getattr(self._env, "render_mode", None) != "rgb_array":
             raise refusal
         self.fps: float = self._env.metadata.get("render_fps") or 30
         self._batch = SyncEnvs(

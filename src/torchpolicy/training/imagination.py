@@ -1,81 +1,104 @@
-"""A dynamics model as a batched env, whose episodes branch off from real states."""
+"""A dynamics model as a tensor env, whose episodes branch off from real states."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from torchpolicy.data.replay import Replay
 from torchpolicy.dynamics import Dynamics
-from torchpolicy.envs.base import BatchedEnv, Endings
-from torchpolicy.fastpath import Mode, Program
-from torchpolicy.spaces.leaves import as_tensors
+from torchpolicy.envs.tensor import TensorEnvs
+from torchpolicy.envs.tensor_env import TensorEnv
+from torchpolicy.fastpath import Mode
+from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors
+from torchpolicy.spaces.masks import MASK
 from torchpolicy.spaces.states import NEXT
 
 
 class Rules(NamedTuple):
-    starts: np.ndarray  # the rows of the replay that episodes may start from
     horizon: int
-    penalty: float | None = None  # with one, passing the model's walls terminates an episode
-    max_novelty: float | None = None  # past this an episode is cut, and the critic takes over
+    penalty: float = math.inf  # if finite, passing the model's walls terminates an episode with it
+    max_novelty: float = math.inf  # past this an episode is cut, and the critic takes over
     curiosity: float = 0.0  # the reward for each e-fold of novelty
-    reward_clip: float | None = None
+    reward_clip: float = math.inf
 
 
-class ImaginedEnvs(BatchedEnv):
-    """Set `rules`, then `reset`."""
+class Imagined(TensorEnv):
+    """Its state is the replay's, and how novel the step to it was."""
 
+    float_type = None
+    rules: Tensor
+    extremes: Tensor  # of what each of the user's functions has returned
+
+    def __init__(self, dynamics: Dynamics, replay: Replay) -> None:
+        super().__init__()
+        self.observation_space, self.action_space, _ = dynamics.spaces
+        self._obs = Leaves("obs", self.observation_space)
+        self._actions = Leaves("action", self.action_space)
+        self.model, self._dynamics, self._replay = dynamics.model, dynamics, replay
+        self._starts, self.calls_users_code = np.zeros(1, int), bool(dynamics.functions)
+        device = self.model.device
+        self.register_buffer("rules", torch.tensor(Rules(1), device=device))
+        self.register_buffer("extremes", torch.zeros(len(dynamics.functions), 2, device=device))
+
+    def reset(self, rng: np.random.Generator, count: int) -> Arrays:
+        rows = self._starts[rng.integers(len(self._starts), size=count)]
+        state = {name: self._replay.columns[name].take(rows, 0) for name in self._replay.states}
+        return state | {"novelty": np.zeros(count, np.float32)}
+
+    def noise(self, rng: np.random.Generator, count: int) -> Arrays:
+        return self.model.noise(rng, count) | {"ending": rng.random(count, np.float32)}
+
+    def step(self, state: Tensors, action: Any, noise: Tensors) -> tuple[Tensors, Tensor, Tensor]:
+        _, penalty, _, curiosity, limit = self.rules.unbind()
+        actions = {name: leaf.pick(action) for name, leaf in self._actions.items()}
+        outputs = self._dynamics.step(state | actions | noise)
+        for index, name in enumerate(self._dynamics.functions):
+            values = torch.cat([self.extremes[index], outputs[name]])
+            self.extremes[index] = torch.stack([values.min(), values.max()])
+        novelty = outputs["novelty"]
+        reward = outputs["reward"].clamp(-limit, limit) + curiosity * novelty.clamp(min=1).log()
+        terminated = noise["ending"] < outputs["termination"]
+        lost = outputs["escaped"] & ~terminated & (penalty < math.inf)
+        following = {name: outputs[NEXT + name] for name in self._replay.states}
+        return (
+            following | {"novelty": novelty},
+            reward.where(~lost, reward + penalty),
+            terminated | lost,
+        )
+
+    def observe(self, state: Tensors) -> Any:
+        return self._obs.nest(state)
+
+    def action_masks(self, state: Tensors) -> Tensor | None:
+        return state.get(MASK)
+
+    def truncated(self, state: Tensors, steps: Tensor) -> Tensor:
+        horizon, _, max_novelty, *_ = self.rules.unbind()
+        return (steps >= horizon) | (state["novelty"] > max_novelty)
+
+    def follow(self, starts: np.ndarray, rules: Rules) -> None:
+        """`starts` are the rows of the replay that episodes may start from."""
+        self._starts = starts
+        self.rules.copy_(torch.tensor(rules))
+
+    def check_functions(self) -> None:
+        extremes = self.extremes.numpy(force=True)
+        self._dynamics.check(dict(zip(self._dynamics.functions, extremes, strict=True)))
+
+
+class ImaginedEnvs(TensorEnvs):
     def __init__(self, dynamics: Dynamics, replay: Replay, count: int, mode: Mode) -> None:
-        super().__init__("the dynamics model", dynamics.spaces, count, use_masks=False)
-        self._model, self._replay, self._check = dynamics.model, replay, dynamics.check
-        self.rules = Rules(np.zeros(1, int), 1)
-        self._rng, self._ages = np.random.default_rng(0), np.zeros(count, int)
-        self._state = {name: self.frame[name] for name in replay.states}
-        self._actions, self._noise = self.actions.zeros(count), self._model.noise(self._rng, count)
-        inputs = as_tensors(self._state | self._actions | self._noise)
-        self._program = Program(dynamics.step, self._model, inputs, mode)
-        self._outputs = {name: x.numpy() for name, x in self._program.outputs.items()}
+        self.imagined = Imagined(dynamics, replay)
+        super().__init__("the dynamics model", self.imagined, count, dynamics.spaces.masked, mode)
+        self._checks_masks, self._floats_suffice = False, True  # it may imagine an empty mask
 
-    def _reset(self, seeds: Sequence[int]) -> None:
-        self._rng = np.random.default_rng(seeds[0])
-        self._restart(np.arange(self.num_envs))
+    def check(self) -> None:
+        self.imagined.check_functions()
+        super().check()
 
-    def _restart(self, rows: np.ndarray) -> None:
-        starts = self._rng.choice(self.rules.starts, len(rows))
-        for name, array in self._state.items():
-            array[rows] = self._replay.columns[name][starts]
-        self._ages[rows] = 0
-
-    def _step(self, actions: list[np.ndarray]) -> Endings:
-        for target, array in zip(self._actions.values(), actions, strict=True):
-            target[...] = array
-        for name, noise in self._model.noise(self._rng, self.num_envs).items():
-            self._noise[name][...] = noise
-        self._program.run()
-        outputs, rules = self._outputs, self.rules
-        self._check(outputs)
-        for name, array in self._state.items():
-            array[...] = outputs[NEXT + name]
-        self._ages += 1
-        self.rewards[:] = outputs["reward"]
-        if rules.reward_clip is not None:  # here, so that the penalty is not clipped
-            self.rewards.clip(-rules.reward_clip, rules.reward_clip, out=self.rewards)
-        if rules.curiosity:
-            self.rewards += rules.curiosity * np.log(outputs["novelty"].clip(min=1))
-        self.terminated[:] = self._rng.random(self.num_envs) < outputs["termination"]
-        if rules.penalty is not None:
-            lost = outputs["escaped"] & ~self.terminated
-            self.rewards += rules.penalty * lost
-            self.terminated |= lost
-        self.truncated[:] = self._ages >= rules.horizon
-        if rules.max_novelty is not None:
-            self.truncated |= outputs["novelty"] > rules.max_novelty
-        ended = np.flatnonzero(self.terminated | self.truncated)
-        if len(ended):
-            for name, final in self.final.items():
-                final[...] = self.frame[name]
-            self._restart(ended)
-        return {row: {} for row in ended.tolist()}
-
-    def close(self) -> None:
-        pass
+    def check_steps(self, steps: Tensors) -> None:
+        self.imagined.check_functions()
+        super().check_steps(steps)

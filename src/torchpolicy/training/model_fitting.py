@@ -17,6 +17,7 @@ from torchpolicy.updater import Updater
 
 MOST_VALIDATED = 2048  # rows, so that a fit takes no longer as the replay grows
 ERROR_STEPS = 10
+_BOOKKEEPING = ("episode_start", "previous", "held_out")
 
 
 class ModelFitter:
@@ -27,7 +28,8 @@ class ModelFitter:
         self.updater.optimizer  # noqa: B018 - refuses bad settings now
         self._observed, self.updates = 0, 0
         rows = np.zeros(config.members * config.batch_size, int)
-        self._batch = {name: column[rows] for name, column in replay.columns.items()}
+        columns = replay.columns.items()
+        self._batch = {name: column[rows] for name, column in columns if name not in _BOOKKEEPING}
         self._program = Program(self._gradient, model, as_tensors(self._batch), mode)
 
     def _gradient(self, rows: Tensors) -> Tensors:

@@ -10,11 +10,12 @@ from torchpolicy.devices import CPU
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
+from torchpolicy.processes import allotted_cores
 from torchpolicy.ranks import Ranks
 
 # A run this long takes SB3 over half a minute, so compiling pays even with an empty cache.
 UPDATES_WORTH_COMPILING = 12_000
-MULTIPLICATIONS_WORTH_THREADS = 20_000_000  # in the forward pass of one update
+MULTIPLICATIONS_WORTH_THREADS = 100_000_000  # in the forward pass of one update
 MULTIPLICATIONS_WORTH_A_GPU = 200_000_000  # where a core takes some 15 ms for the update
 
 
@@ -43,10 +44,7 @@ def threads(policy: TorchPolicy) -> int:
         return config.threads
     if _multiplications(policy) < MULTIPLICATIONS_WORTH_THREADS and not policy.network.has_images:
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    # Where jobs or ranks share a machine, their launcher puts each one's share here.
-    allotted = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min((int(allotted) if allotted.isdigit() else cores or 1) // config.workers, 8))
+    return max(1, min(allotted_cores() // config.workers, 8))
 
 
 def device(policy: TorchPolicy, ranks: Ranks) -> torch.device:

@@ -18,7 +18,7 @@ from torchpolicy.data.minari_format import read_minari
 from torchpolicy.data.npz_format import read_npz
 from torchpolicy.envs.base import BatchedEnv, may_give_masks
 from torchpolicy.envs.source import EnvSource
-from torchpolicy.errors import UserError
+from torchpolicy.errors import UserError, first_line
 from torchpolicy.spaces.leaves import Spaces
 from torchpolicy.training.evaluation import episode_seed
 
@@ -76,6 +76,11 @@ def _with_env(config: Config, make_env: Callable[[], Any] | None, stack: ExitSta
     count = min(config.eval.episodes or 1, config.env.num_envs)
     env = source.open(count, partial(episode_seed, config.seed))
     stack.callback(env.close)
+    if config.clones and config.env.backend in {"tensor", "envpool"} - {env.backend}:
+        raise UserError(
+            f"env.backend={config.env.backend} has no effect with loss=bc, which only evaluates. "
+            "Remove it."
+        )
     return Prepared(config, env.spaces, source, env)
 
 
@@ -91,7 +96,7 @@ def _with_datasets_env(config: Config, dataset: Dataset, stack: ExitStack) -> Pr
     except Exception as error:  # whatever keeps a simulator from running, cloning can do without
         if config.env.id or config.env.kwargs or config.env.wrappers or not config.clones:
             raise  # unless the user has asked for it
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         log.warning("The dataset's env, %s, cannot be used: %s", dataset.env["id"], reason)
         return None
     return prepared

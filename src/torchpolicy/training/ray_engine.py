@@ -36,7 +36,7 @@ class _Actor:
         for tensor, array in zip(pulled(worker.policy), weights, strict=True):
             tensor.copy_(torch.tensor(array))
         gradient = worker.gradient(timestep).cpu().numpy()
-        moments = {name: x.numpy() for name, x in worker.collector.rollout.moments.items()}
+        moments = {name: x.cpu().numpy() for name, x in worker.collector.rollout.moments.items()}
         buffers = [buffer.cpu().numpy() for buffer in model_buffers(worker.policy)]
         return gradient, moments, buffers, worker.report()
 

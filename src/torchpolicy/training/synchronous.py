@@ -38,7 +38,7 @@ class Synchronous(Algorithm):
         self._tally = Tally()
 
     def advance(self, pause_at: int) -> None:
-        if self._collector.rollout.collect(self._tally, self._stop):
+        if self._collector.rollout.collect(self._tally, self._stop, self.steps):
             self.updates += self._collector.minibatches.learn(self.steps, self._tally)
             self.steps += self._collector.rollout.size * self._ranks.size
             if self._ranks.size > 1 and (buffers := model_buffers(self._policy)):

@@ -1,0 +1,105 @@
+"""A `TensorEnv` as a batched env."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchpolicy.devices import moved
+from torchpolicy.envs.base import BatchedEnv, Endings
+from torchpolicy.envs.simulator import FINAL, Simulator
+from torchpolicy.envs.tensor_env import TensorEnv
+from torchpolicy.fastpath import Mode, Program
+from torchpolicy.spaces.leaves import Arrays, Tensors, as_tensors, nearest_zero
+
+
+class TensorEnvs(BatchedEnv):
+    """`step` serves evaluation. A rollout puts `simulator` in its own graph, updates `carried`,
+    `frame` and `rewards` itself, and then shows its steps to `check_steps`."""
+
+    backend = "tensor"
+
+    def __init__(
+        self, name: str, env: TensorEnv, count: int, use_masks: bool, mode: Mode = Mode.COMPILE
+    ) -> None:
+        """`mode` is the fastest that the env's code allows. Call `reset` next."""
+        self.simulator, self.mode = Simulator(env, name, use_masks), mode
+        super().__init__(name, self.simulator.spaces, count, use_masks)
+        self.rng = np.random.default_rng(0)
+        self._states = self.simulator.first_states(self.rng, count)
+        self.carried = self._states | {"age": np.zeros(count, int), "total_reward": np.zeros(count)}
+
+    def _reset(self, seeds: Sequence[int]) -> None:
+        """With a seed for each row, no start depends on the other rows. Or one may serve all."""
+        rngs = [np.random.default_rng(seed) for seed in seeds]
+        firsts = [self.simulator.first_states(rng, self.num_envs // len(rngs)) for rng in rngs]
+        for name, array in self.carried.items():
+            array[...] = np.concatenate([x[name] for x in firsts]) if name in self._states else 0
+        self.rng = rngs[0]
+        _fill(
+            self.frame, self.simulator.frame(moved(as_tensors(self._states), self.simulator.device))
+        )
+
+    @cached_property
+    def _stepper(self) -> tuple[Arrays, Program]:
+        given = nearest_zero(self.actions, self.num_envs)
+        given |= self.simulator.draw(np.random.default_rng(0), self.num_envs)
+
+        def step(inputs: Tensors) -> Tensors:
+            copies = {name: tensor.clone() for name, tensor in inputs.items()}  # it may change them
+            return self.simulator(moved(copies, self.simulator.device))
+
+        mode = min(self.mode, Mode.REPLAY)
+        return given, Program(step, self.simulator, as_tensors(self.carried | given), mode)
+
+    def _step(self, actions: list[np.ndarray]) -> Endings:
+        given, program = self._stepper
+        drawn = self.simulator.draw(self.rng, self.num_envs)
+        for name, array in [*zip(self.actions, actions, strict=True), *drawn.items()]:
+            given[name][...] = array
+        program.run()
+        outputs = dict(program.outputs)
+        ended = outputs.pop("episode_start").numpy()
+        _fill(self.carried | self.frame | self._outcome(), outputs)
+        return {row: {} for row in np.flatnonzero(ended).tolist()}
+
+    def _outcome(self) -> Arrays:
+        flags = {"terminated": self.terminated, "truncated": self.truncated}
+        return {"rewards": self.rewards, **flags, **{FINAL + k: x for k, x in self.final.items()}}
+
+    def check_steps(self, steps: Tensors) -> None:
+        """Takes [T, N] of the simulator's outputs, and finds what `step` would have found."""
+        length, first = len(steps["rewards"]), self._steps
+        floats = [steps[name] for name in (*self.obs, *self._outcome())]
+        total = sum(x.sum() for x in floats if x.is_floating_point())
+        if not (self._floats_suffice and torch.as_tensor(total).isfinite()):
+            ages = steps[FINAL + "age"].numpy(force=True)
+            for t in range(length):
+                _fill(self.frame | self._outcome(), {name: x[t] for name, x in steps.items()})
+                self._steps, self._flags_set = first + t + 1, True
+                self._started[:] = self._steps - ages[t]
+                self.check()
+        self._steps = first + length
+
+    def _snapshot(self) -> Any:
+        arrays = self.carried | self.frame | {"rewards": self.rewards}
+        return {"arrays": arrays, "rng": self.rng.bit_generator.state}
+
+    def _restore(self, snapshot: Any) -> bool:
+        for name, array in self._snapshot()["arrays"].items():
+            saved = snapshot.get("arrays", {}).get(name)
+            if saved is None or saved.shape != array.shape:  # from another env or backend
+                return False
+            array[...] = saved
+        self.rng.bit_generator.state = snapshot["rng"]
+        return True
+
+    def close(self) -> None:
+        pass
+
+
+def _fill(arrays: Arrays, tensors: Tensors) -> None:
+    for name in arrays.keys() & tensors.keys():
+        arrays[name][...] = tensors[name].numpy(force=True)

@@ -1,0 +1,46 @@
+"""What to subclass for an env that is written in torch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+
+class TensorEnv(nn.Module):
+    """A batch of envs as functions of their state: a tensor, or a dict of them, with one row each.
+
+    All methods but `reset` and `noise` are traced into a graph. So they must not branch on data or
+    keep anything in Python, and their constant tensors must be buffers.
+    """
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    max_episode_steps: int | None = None
+    float_type: type | None = np.float32  # of states and noise; None keeps each array's own
+
+    def reset(self, rng: np.random.Generator, count: int) -> Any:
+        """The first states of `count` episodes, as arrays."""
+        raise NotImplementedError(f"{type(self).__name__} needs `reset`")
+
+    def noise(self, rng: np.random.Generator, count: int) -> Any:
+        """All the randomness of `count` steps: an array, a dict of them, or None."""
+        return None
+
+    def step(self, state: Any, action: Any, noise: Any) -> tuple[Any, Tensor, Tensor]:
+        """The next state, the reward, [B], and whether the episode has terminated, [B]."""
+        raise NotImplementedError(f"{type(self).__name__} needs `step`")
+
+    def observe(self, state: Any) -> Any:
+        """Nested like the observation space."""
+        return state
+
+    def action_masks(self, state: Any) -> Tensor | None:
+        """The legal actions, [B, flags], if only some are."""
+        return None
+
+    def truncated(self, state: Any, steps: Tensor) -> Tensor:
+        """Whether to cut the episodes that have come to `state` in so many steps."""
+        limit = self.max_episode_steps
+        return torch.zeros_like(steps, dtype=torch.bool) if limit is None else steps >= limit

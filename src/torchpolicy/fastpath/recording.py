@@ -1,0 +1,67 @@
+"""Writes down the operations of one real run of a function, as a graph.
+
+`make_fx` imports torch's whole compiler, which takes as long as torch itself and 70 MB. But only
+its fake tensors show that code does not depend on data, so this is for the package's own.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchpolicy.fastpath.rewrites import DECOMPOSITIONS
+
+
+def record(function: Callable[[], Iterable[Tensor]]) -> tuple[fx.GraphModule, list[Tensor]]:
+    """The graph, and its arguments: the tensors that the function used but did not make."""
+    with _Recorder() as recorder:
+        outputs = [output.detach() for output in function()]
+    recorder.graph.output([recorder.node_of(output) for output in outputs])
+    return fx.GraphModule(torch.nn.Module(), recorder.graph), recorder.arguments
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph, self._nodes = fx.Graph(), WeakIdKeyDictionary()
+        self.arguments: list[Tensor] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        assert torch.Tag.data_dependent_output not in op.tags, f"a graph would freeze {op}"
+        if op in DECOMPOSITIONS:
+            with self:
+                if (result := DECOMPOSITIONS[op](*args, **kwargs)) is not NotImplemented:
+                    return result
+        node = self.graph.call_function(op, *tree_map_only(Tensor, self.node_of, (args, kwargs)))
+        self._remember(result := op(*args, **kwargs), node)
+        return result
+
+    def node_of(self, tensor: Tensor) -> fx.Node:
+        if tensor not in self._nodes:
+            with self.graph.inserting_before(None):
+                self._remember(tensor, self.graph.placeholder(f"input_{len(self.arguments)}"))
+            self.arguments.insert(0, tensor)
+        node: fx.Node = self._nodes[tensor]
+        return node
+
+    def _remember(self, value: Any, node: fx.Node) -> None:
+        node.meta["val"] = tree_map_only(Tensor, _outline, value)
+        if isinstance(value, Tensor):
+            self._nodes[value] = node
+        elif isinstance(value, tuple | list):
+            for index, each in enumerate(value):
+                self._remember(each, self.graph.call_function(operator.getitem, (node, index)))
+
+
+def _outline(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

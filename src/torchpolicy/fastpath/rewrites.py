@@ -1,0 +1,74 @@
+"""Other ways to the same result, for shapes that torch's CPU kernels are slow at.
+
+They apply while tracing. Each returns NotImplemented to leave an operation as it is.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+# oneDNN takes 10 microseconds to start, but uses AVX-512. On AMD, torch's BLAS does not.
+_HAS_WIDE_KERNELS = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+LARGE_PRODUCT = 4_000_000  # multiplications
+FEW_COLUMNS = 16
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+    rows, inner, columns = *left.shape[-2:], right.shape[-1]
+    if left.dtype != torch.float32 or not left.is_cpu:
+        return NotImplemented
+    # BLAS is up to seven times as fast with few rows as with few columns.
+    if 1 < columns < FEW_COLUMNS and rows * inner >= 4096 and rows > 32 and right.stride(-1) == 1:
+        product = (right.mT @ left.mT).mT.contiguous()
+        return product if bias is None else product + bias
+    least = LARGE_PRODUCT * (1 if left.is_contiguous() else 2)  # or it must be copied first
+    large = min(rows, inner, columns) >= 32 and rows * inner * columns >= least
+    plain = left.ndim == 2 and (bias is None or bias.shape == (columns,))
+    if _HAS_WIDE_KERNELS and large and plain:
+        return torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
+    return NotImplemented
+
+
+def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+    return NotImplemented if scales else _product(left, right, bias)
+
+
+def _has_short_rows(tensor: Tensor, dim: int) -> bool:
+    """Then a kernel that goes along each row fills none of its vectors."""
+    is_last = tensor.ndim > 1 and dim % tensor.ndim == tensor.ndim - 1
+    return is_last and tensor.is_cpu and tensor.shape[-1] <= 4 and tensor.numel() >= 1024
+
+
+def _log_softmax(logits: Tensor, dim: int, widens: bool) -> Any:
+    if widens or not _has_short_rows(logits, dim):
+        return NotImplemented
+    shifted = logits - _across(torch.maximum, logits)
+    return shifted - _across(torch.add, shifted.exp()).log()
+
+
+def _log_softmax_backward(gradient: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Any:
+    if not _has_short_rows(output, dim):
+        return NotImplemented
+    return gradient - output.exp() * _across(torch.add, gradient)
+
+
+def _across(combine: Callable[[Tensor, Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Reduces each row, a column at a time, and repeats the result along it."""
+    return torch.stack([reduce(combine, tensor.unbind(-1))] * tensor.shape[-1], -1)
+
+
+DECOMPOSITIONS: dict[Any, Any] = {
+    aten.mm.default: _product,
+    aten.bmm.default: _product,
+    aten.addmm.default: _product_with_bias,
+    aten.baddbmm.default: _product_with_bias,
+    aten._log_softmax.default: _log_softmax,
+    aten._log_softmax_backward_data.default: _log_softmax_backward,
+}

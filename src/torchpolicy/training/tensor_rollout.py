@@ -1,0 +1,120 @@
+"""A rollout in a tensor env. Acting, stepping and recording are one graph, on the policy's device,
+so Python only launches each step and never waits for it."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from torchpolicy.devices import CPU, moved
+from torchpolicy.envs.simulator import FINAL
+from torchpolicy.envs.tensor import TensorEnvs
+from torchpolicy.fastpath import Mode, Program
+from torchpolicy.policy import TorchPolicy
+from torchpolicy.ranks import ALONE, Ranks
+from torchpolicy.runs.metrics import Tally
+from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors, as_tensors
+from torchpolicy.training.actor import Wiring, bind
+from torchpolicy.training.rollout import Rollout
+from torchpolicy.training.signals import StopRequest
+
+_BUFFER = "buffer."
+
+
+class TensorRollout(Rollout):
+    _env: TensorEnvs
+
+    def __init__(
+        self, policy: TorchPolicy, env: TensorEnvs, seed: int, mode: Mode, ranks: Ranks = ALONE
+    ) -> None:
+        network, device = policy.network, policy.device
+        self._policy, self._env, self._wiring = policy, env, Wiring(network, env)
+        simulator = env.simulator.to(device)
+        self._recorded = [*Leaves("sample", policy.action_space), "logits", "value"]
+        # Between rollouts these hold the truth. On the CPU, the graph works on them directly.
+        arrays = self._wiring.inputs | env.carried | env.frame
+        self._arrays = as_tensors(arrays)
+        self._carried = moved(self._arrays, device)
+        saved = {name: tensor.clone() for name, tensor in self._carried.items()}
+
+        rng = np.random.default_rng(0)
+        drawn = moved(as_tensors(self._draw(rng, rng, env.num_envs)), device)
+        self._drawn = list(drawn)
+        columns, _ = self._transition({k: x.clone() for k, x in saved.items()} | drawn)
+        super().__init__(policy, env, self._wiring, columns | drawn, seed, mode, ranks)
+        for name, tensor in drawn.items():  # legal values, for the trial runs
+            self._buffers[name][:] = tensor
+
+        cursor = torch.zeros(1, dtype=torch.int64, device=device)
+        inputs = {_BUFFER + name: buffer for name, buffer in self._buffers.items()}
+        inputs |= self._carried | {"cursor": cursor}
+        both = nn.ModuleList([network, simulator])
+        self._stepper = Program(self._step, both, inputs, min(mode, env.mode))
+        cursor.zero_()
+        for name, tensor in saved.items():
+            self._carried[name].copy_(tensor)
+
+        final = {k: saved[k] for k in self._wiring.inputs if k != "episode_start"}
+        self._final_value = bind(network, final, ["value"], policy.acting_mode)
+
+    def _draw(self, actions: np.random.Generator, envs: np.random.Generator, rows: int) -> Arrays:
+        noise = self._policy.network.distribution.noise(actions, rows)
+        return noise | self._env.simulator.draw(envs, rows)
+
+    def _transition(self, now: Tensors) -> tuple[Tensors, Tensors]:
+        """What to record of one step, and what to carry to the next."""
+        network, wiring = self._policy.network, self._wiring
+        with torch.no_grad():
+            chosen = network.act(now, [*wiring.needed, *self._recorded])
+            outcome = self._env.simulator(now | chosen)
+        row = {name: now[name] for name in wiring.inputs | self._env.frame}
+        row |= {name: chosen[name] for name in self._recorded}
+        row |= {name: x for name, x in outcome.items() if name not in self._carried}
+        following = outcome | {name: chosen[output] for name, output in wiring.sources.items()}
+        following["prev_reward"] = outcome["rewards"]
+        return row, {name: following[name] for name in self._carried}
+
+    def _step(self, inputs: Tensors) -> Tensors:
+        cursor, now = inputs["cursor"], {name: inputs[name] for name in self._carried}
+        drawn = {name: inputs[_BUFFER + name].index_select(0, cursor)[0] for name in self._drawn}
+        row, following = self._transition(now | drawn)
+        for name, tensor in row.items():
+            inputs[_BUFFER + name].index_copy_(0, cursor, tensor.unsqueeze(0))
+        for name, tensor in following.items():
+            now[name].copy_(tensor)
+        cursor.copy_((cursor + 1) % self._length)
+        return {}
+
+    def _fill(self, tally: Tally, stop: StopRequest) -> bool:
+        env, buffers, apart = self._env, self._buffers, self._policy.device != CPU
+        for name, drawn in as_tensors(self._draw(self.rng, env.rng, self.size)).items():
+            buffers[name][:-1].view_as(drawn).copy_(drawn)
+        for name, array in self._arrays.items() if apart else ():
+            self._carried[name].copy_(array)
+        for _ in range(self._length):
+            self._stepper.run()
+        for name, tensor in self._carried.items():
+            if name in buffers:
+                buffers[name][-1] = tensor
+            if apart:
+                self._arrays[name].copy_(tensor)
+
+        # A step's frame is in the row after it.
+        steps = {k: x[1:] if k in self._carried else x[:-1] for k, x in buffers.items()}
+        env.check_steps(steps)
+        ended = steps["episode_start"].flatten().nonzero()[:, 0]
+        totals = [steps[FINAL + name].take(ended).tolist() for name in ("total_reward", "age")]
+        tally.add_episode_totals(*totals)
+        self._value_last_observations(steps)
+        return True
+
+    def _value_last_observations(self, steps: Tensors) -> None:
+        """Of the episodes that were cut, and of the rollout; each in its own episode's state."""
+        wanted, program = steps["truncated"].clone(), self._final_value
+        wanted[-1] = True
+        for rows in wanted.flatten().nonzero()[:, 0].split(self._env.num_envs):
+            for name, tensor in program.inputs.items():
+                source = steps.get(FINAL + name, steps[name]).flatten(0, 1)
+                torch.index_select(source, 0, rows, out=tensor[: len(rows)])
+            program.run()
+            steps["final_values"].put_(rows, program.outputs["value"][: len(rows)])
+        self._buffers["value"][-1] = steps["final_values"][-1]
