@@ -48,10 +48,11 @@ def assert_close(first, second):
     [
         ("loss=a2c model=lstm model.prev_action=true", lambda: Masked("info")),
         ("loss=ppo rollout_length=13 epochs=1", lambda: Strict(HYBRID, HYBRID)),
+        ("loss=ppo rollout_length=8 minibatch_size=32 model=gru env.backend=tensor", None),
         (DYNA, lambda: Strict(HYBRID, HYBRID)),
         (f"{DYNA} loss.predict_reward=false loss.reward_function=toys.doubled", Strict),
     ],
-    ids=["a2c", "ppo", "dyna", "dyna with a function"],
+    ids=["a2c", "ppo", "tensor", "dyna", "dyna with a function"],
 )
 def test_training_on_the_gpu_matches_the_cpu_and_checkpoints_move(gpu, train, overrides, env):
     options = *overrides.split(), "compile=false"
@@ -61,6 +62,14 @@ def test_training_on_the_gpu_matches_the_cpu_and_checkpoints_move(gpu, train, ov
     longer = f"total_steps={result_of(runs[0])['env_steps'] + 1}"
     for run, other in zip(runs, ("cpu", "cuda"), strict=True):
         torchpolicy.train([f"resume={run}", longer, f"device={other}"], env)
+    assert_close(*runs)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_graphs_train_as_eager_mode_does(train):
+    options = "loss=ppo", "env.backend=tensor", "device=cuda", "total_steps=2048", "epochs=2"
+    runs = [train(*options, f"compile={choice}") for choice in ("auto", "false")]
+    assert [result_of(run)["update_mode"] for run in runs] == ["traced", "eager"]
     assert_close(*runs)
 
 

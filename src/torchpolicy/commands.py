@@ -113,4 +113,8 @@ def _open(
     torch.set_num_threads(plan.threads(policy))
     seed_globals(seed := config.seed if seed is None else seed)
     changes = {"id": env or config.env.id} | ({"backend": "auto"} if in_process else {})
-    return policy, EnvSource(config.env.model_copy(update=changes)), seed
+    return (
+        policy,
+        EnvSource(config.env.model_copy(update=changes), eager=config.compile is False),
+        seed,
+    )

@@ -1,20 +1,18 @@
 """From the `env` config to a batch of envs."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable
-from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from torchpolicy.config.schema import EnvConfig
 from torchpolicy.config.targets import locate
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.envs.classic_control import TWINS
-from torchpolicy.envs.factory import EnvFactory, from_spec, look_up
+from torchpolicy.envs.factory import EnvFactory, from_spec, is_tensor_env, look_up
 from torchpolicy.envs.pool import PoolEnvs, pool_arguments
 from torchpolicy.envs.subprocesses import SubprocessEnvs
 from torchpolicy.envs.sync import SyncEnvs
@@ -22,6 +20,7 @@ from torchpolicy.envs.tensor import TensorEnvs
 from torchpolicy.envs.tensor_env import TensorEnv
 from torchpolicy.envs.vector import VectorEnvs
 from torchpolicy.errors import UserError
+from torchpolicy.fastpath import Mode
 
 ENVS_WORTH_TENSORS = 16  # with fewer, the original's steps cost less than the twin's operations
 Seeds = Callable[[int], int]  # by row
@@ -31,9 +30,14 @@ class EnvSource:
     """Can be sent to another process, and opened there."""
 
     def __init__(
-        self, config: EnvConfig, make: Callable[[], Any] | None = None, dear_steps: bool = False
+        self,
+        config: EnvConfig,
+        make: Callable[[], Any] | None = None,
+        dear_steps: bool = False,
+        eager: bool = False,
     ) -> None:
         self.config, self._dear_steps = config, dear_steps
+        self._mode = Mode.EAGER if eager else Mode.COMPILE  # the most that a tensor env may get
         if make is None and config.id is None:
             raise UserError(
                 "this run's env came from Python, so it has no id.\n"
@@ -75,51 +79,57 @@ class EnvSource:
         env.check()
         return env
 
+    def stand_in(self, count: int) -> str | None:
+        """The backend that trains in place of the env itself, if one does."""
+        config = self.config
+        if config.backend in ("tensor", "envpool"):
+            return config.backend
+        # A twin gives no `info`, and DYNA takes its real steps from Python.
+        pays = count >= ENVS_WORTH_TENSORS and not (self._dear_steps or config.log_info)
+        return "tensor" if config.backend == "auto" and pays and self._twin() else None
+
     def open_for_training(self, count: int, seed_of: Seeds) -> BatchedEnv:
-        """`open`, or the env's faster stand-in if `env.backend` allows one."""
-        config, name, backend = self.config, self.factory.name, self.config.backend
-        automatic = backend == "auto" and count >= ENVS_WORTH_TENSORS and not self._dear_steps
-        twin = (
-            self._spec and _twin(self._spec, config) if automatic or backend == "tensor" else None
-        )
-        if twin is None and backend not in ("tensor", "envpool"):
+        name, backend = self.factory.name, self.stand_in(count)
+        if backend is None:
             return self.open(count, seed_of)
-        with closing(self.open(1, seed_of)) as original:
-            spaces = original.spaces
+        original = self.open(1, seed_of)
+        original.close()
         if backend == "envpool":
             if self._spec is None:
-                raise UserError(
-                    "env.backend=envpool needs an env.id, not env=. Remove one of them."
-                )
+                raise UserError("env.backend=envpool needs an env.id. Remove it, or env=.")
             seeds = [seed_of(row) for row in range(count)]
-            return PoolEnvs(name, pool_arguments(self._spec, config), spaces, seeds)
-        if twin is None and not isinstance(original, TensorEnvs):
+            return PoolEnvs(name, pool_arguments(self._spec, self.config), original.spaces, seeds)
+        make = self.factory if isinstance(original, TensorEnvs) else self._twin()
+        if make is None:
             raise UserError(
                 f"{name} has no tensor version that takes these wrappers and arguments.\n"
                 "Remove env.backend=tensor, or write one as a torchpolicy.TensorEnv. CartPole, "
-                "Pendulum, Acrobot and MountainCar have one, if they are not wrapped."
+                "Pendulum, Acrobot and MountainCar have one, if named by env.id and not wrapped."
             )
-        env = self._batch_of(EnvFactory(name, twin or self.factory)(), count, seed_of)
-        if env.spaces != spaces or list(env.obs) != list(original.obs):
+        env = self._batch_of(make(), count, seed_of)
+        if env.spaces != original.spaces or list(env.obs) != list(original.obs):
             raise UserError(
-                f"{name} has {spaces}, but its tensor twin has {env.spaces}. Make them the same."
+                f"{name} has {original.spaces}, but its tensor twin has {env.spaces}.\n"
+                "Make them the same."
             )
         return env
 
+    def _twin(self) -> EnvFactory | None:
+        """Only of that very class, unwrapped: a subclass or a wrapper may have other dynamics."""
+        spec, config = self._spec, self.config
+        if spec is None or config.wrappers or spec.additional_wrappers:
+            return None
+        own = getattr(spec.entry_point, "__dict__", {})
+        kind: Any = TWINS.get(spec.entry_point) or own.get("tensor_twin")
+        if kind is not None and not is_tensor_env(kind):
+            raise UserError(f"{spec.id}'s tensor_twin must be a subclass of torchpolicy.TensorEnv.")
+        arguments = (spec.kwargs | config.kwargs).keys() - {"max_episode_steps"}
+        if kind is None or not arguments <= inspect.signature(kind).parameters.keys():
+            return None
+        return EnvFactory(spec.id, from_spec(replace(spec, entry_point=kind), config.kwargs))
+
     def _batch_of(self, env: TensorEnv, count: int, seed_of: Seeds) -> TensorEnvs:
         name = self.config.id or type(env).__name__
-        batch = TensorEnvs(name, env, count, self.config.action_masks)
+        batch = TensorEnvs(name, env, count, self.config.action_masks, self._mode)
         batch.reset([seed_of(0)])
         return batch
-
-
-def _twin(spec: EnvSpec, config: EnvConfig) -> Callable[[], Any] | None:
-    """Only of that very class, unwrapped: a subclass or a wrapper may have other dynamics."""
-    creator = spec.entry_point
-    kind: Any = TWINS.get(creator) or getattr(creator, "__dict__", {}).get("tensor_twin")
-    if kind is None or config.wrappers or spec.additional_wrappers:
-        return None
-    arguments = {k: x for k, x in (spec.kwargs | config.kwargs).items() if k != "max_episode_steps"}
-    if not arguments.keys() <= inspect.signature(kind).parameters.keys():
-        return None
-    return from_spec(dataclasses.replace(spec, entry_point=kind), config.kwargs)

@@ -21,9 +21,7 @@ class TensorEnvs(BatchedEnv):
 
     backend = "tensor"
 
-    def __init__(
-        self, name: str, env: TensorEnv, count: int, use_masks: bool, mode: Mode = Mode.COMPILE
-    ) -> None:
+    def __init__(self, name: str, env: TensorEnv, count: int, use_masks: bool, mode: Mode) -> None:
         """`mode` is the fastest that the env's code allows. Call `reset` next."""
         self.simulator, self.mode = Simulator(env, name, use_masks), mode
         super().__init__(name, self.simulator.spaces, count, use_masks)

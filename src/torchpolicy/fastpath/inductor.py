@@ -23,6 +23,7 @@ _OPTIONS = {
     "cpp.vec_isa_ok": True,  # skips ten seconds of trial builds; a failure falls back anyway
     "cpp_cache_precompile_headers": False,  # they repay their cost only after many graphs
     "compile_threads": 1,  # no pool of helper processes
+    "pattern_matcher": False,  # its patterns are for large models, and slow to set up
     "size_asserts": False,  # a program's tensors never change shape
     "fallback_random": True,  # dropout draws what it draws in eager mode
 }

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+Call = tuple[Any, ...]  # an operator, its arguments, its keywords and its result
 Step = Callable[[], object]
 
 PARALLEL = 32_768  # from this many numbers, torch spreads an operation over its threads
@@ -33,16 +34,18 @@ _UFUNCS: dict[str, np.ufunc] = {
 }
 _BOUNDS = (np.maximum, np.minimum)
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_SAME_BITS = ("add", "sub", "mul", "neg", "clamp", "argmax", "clone", "_to_copy")
 _DTYPES = (torch.float32, torch.float64, torch.int64, torch.bool)
 _ACTIVATIONS = ("elu", "silu", "softplus")
 _ARITHMETIC = ("add", "sub", "mul", "div", "add_")
 
 
-def steps_for(op: Any, args: Any, kwargs: Any, result: Any) -> list[Step]:
-    """`result` is what `op` gave for these arguments."""
+def steps_for(call: Call, exact: bool) -> list[Step]:
+    op, args, kwargs, result = call
     name = op.overloadpacket.__name__
     if isinstance(result, Tensor) and not is_random(op):
-        if steps := _in_numpy(name, args, kwargs, result):
+        may_differ = exact and name not in _SAME_BITS
+        if steps := None if may_differ else _in_numpy(name, args, kwargs, result):
             return steps
         if step := _in_torch(op, name, args, kwargs, result):
             return [step]

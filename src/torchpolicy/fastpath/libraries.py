@@ -10,8 +10,8 @@ import os
 import platform
 import sys
 import tempfile
+import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,9 @@ def keep(link: Path, compiled: Any) -> None:
     """`compiled` is Inductor's Python function around the library's entry point."""
     library = compiled.__closure__[0].cell_contents.__self__.__file__
     link.parent.mkdir(parents=True, exist_ok=True)
-    link.unlink(missing_ok=True)
-    with suppress(FileExistsError):  # another worker has just built the same
-        link.symlink_to(library)
+    temporary = link.with_suffix(f".{uuid.uuid4().hex}")  # other workers may be reading the link
+    temporary.symlink_to(library)
+    temporary.replace(link)
 
 
 def load(link: Path) -> Entry:

@@ -18,6 +18,7 @@ from torchpolicy.errors import first_line
 from torchpolicy.fastpath import inductor
 from torchpolicy.fastpath.cuda_graph import capture
 from torchpolicy.fastpath.replay import fits, replay
+from torchpolicy.fastpath.rewrites import REWRITES
 from torchpolicy.fastpath.tracing import Function, Trace, UntraceableError, trace
 from torchpolicy.spaces.leaves import Tensors
 
@@ -38,8 +39,16 @@ class Program:
     there a faster mode on a GPU, which is a CUDA graph.
     """
 
-    def __init__(self, function: Function, module: nn.Module, inputs: Tensors, mode: Mode) -> None:
-        self.inputs, self.mode = inputs, Mode.EAGER
+    def __init__(
+        self,
+        function: Function,
+        module: nn.Module,
+        inputs: Tensors,
+        mode: Mode,
+        exact: bool = False,
+    ) -> None:
+        """An `exact` replay keeps to eager mode's kernels, and so to its rounding."""
+        self.inputs, self.mode, self._exact = inputs, Mode.EAGER, exact
         self.run: Callable[[], object]
         device = next(chain(module.buffers(), module.parameters()), torch.empty(0)).device
         on_host = [name for name, tensor in inputs.items() if tensor.device == CPU]
@@ -57,7 +66,7 @@ class Program:
             self.run = partial(_run_eagerly, function, bound, self.outputs)
             if mode > Mode.EAGER and (resident or (device == CPU and len(on_host) == len(inputs))):
                 try:
-                    traced = trace(function, module, bound)
+                    traced = trace(function, module, bound, {} if exact else REWRITES)
                     self._capture(traced) if resident else self._accelerate(traced, mode)
                 except UntraceableError as error:
                     log.warning("Running eagerly, since this code cannot be traced: %s", error)
@@ -75,7 +84,7 @@ class Program:
                 reason = first_line(error)
                 log.warning("Could not compile, so the trace is replayed instead: %s", reason)
         if fits(traced):
-            self.run, outputs = replay(traced)
+            self.run, outputs = replay(traced, self._exact)
             self.outputs = dict(zip(self.outputs, outputs, strict=True))
             self.mode = Mode.REPLAY
 
@@ -118,7 +127,8 @@ class _Seen:
 
 
 class Repeated:
-    """For callers who bring new arrays each time: a shape that keeps coming gets a `Program`."""
+    """For callers who bring new arrays each time: a shape that keeps coming gets a `Program`,
+    whose results are those of the calls before it."""
 
     MAX_SHAPES = 8
 
@@ -138,7 +148,7 @@ class Repeated:
             seen.calls += 1
             if seen.calls <= self._patience or self._mode == Mode.EAGER:
                 return {k: x.numpy(force=True).copy() for k, x in self._function(inputs).items()}
-            seen.program = Program(self._function, self._module, inputs, self._mode)
+            seen.program = Program(self._function, self._module, inputs, self._mode, exact=True)
             seen.arrays = [tensor.numpy() for tensor in inputs.values()]
             seen.outputs = {name: x.numpy() for name, x in seen.program.outputs.items()}
         for target, array in zip(seen.arrays, arrays.values(), strict=True):

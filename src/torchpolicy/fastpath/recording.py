@@ -14,21 +14,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchpolicy.fastpath.rewrites import DECOMPOSITIONS
+from torchpolicy.fastpath.rewrites import Rewrites
 
 
-def record(function: Callable[[], Iterable[Tensor]]) -> tuple[fx.GraphModule, list[Tensor]]:
+def record(
+    function: Callable[[], Iterable[Tensor]], rewrites: Rewrites
+) -> tuple[fx.GraphModule, list[Tensor]]:
     """The graph, and its arguments: the tensors that the function used but did not make."""
-    with _Recorder() as recorder:
+    with _Recorder(rewrites) as recorder:
         outputs = [output.detach() for output in function()]
     recorder.graph.output([recorder.node_of(output) for output in outputs])
     return fx.GraphModule(torch.nn.Module(), recorder.graph), recorder.arguments
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, rewrites: Rewrites) -> None:
         super().__init__()
-        self.graph, self._nodes = fx.Graph(), WeakIdKeyDictionary()
+        self.graph, self._nodes, self._rewrites = fx.Graph(), WeakIdKeyDictionary(), rewrites
         self.arguments: list[Tensor] = []
 
     @classmethod
@@ -38,9 +40,9 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         assert torch.Tag.data_dependent_output not in op.tags, f"a graph would freeze {op}"
-        if op in DECOMPOSITIONS:
+        if op in self._rewrites:
             with self:
-                if (result := DECOMPOSITIONS[op](*args, **kwargs)) is not NotImplemented:
+                if (result := self._rewrites[op](*args, **kwargs)) is not NotImplemented:
                     return result
         node = self.graph.call_function(op, *tree_map_only(Tensor, self.node_of, (args, kwargs)))
         self._remember(result := op(*args, **kwargs), node)

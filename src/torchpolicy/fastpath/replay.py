@@ -13,14 +13,21 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
-from torchpolicy.fastpath.kernels import Step, is_random, mutates, steps_for, storages, tensors
+from torchpolicy.fastpath.kernels import (
+    Call,
+    Step,
+    is_random,
+    mutates,
+    steps_for,
+    storages,
+    tensors,
+)
 from torchpolicy.fastpath.tracing import Trace, UntraceableError
 
 # Nothing is freed between operations, and past this size dispatch no longer matters.
 MAX_BYTES = 64 * 2**20
 LARGE_BYTES = 16 * 2**10
 _IN_PLACE = ("tanh", "relu", "tanh_backward", "threshold_backward", "silu_backward")
-Call = tuple[Any, ...]  # an operator, its arguments, its keywords and its result
 
 
 def fits(trace: Trace) -> bool:
@@ -30,7 +37,7 @@ def fits(trace: Trace) -> bool:
     return sum(t.nbytes for node in fresh for t in tensors(node.meta.get("val"))) <= MAX_BYTES
 
 
-def replay(trace: Trace) -> tuple[Step, list[Tensor]]:
+def replay(trace: Trace, exact: bool) -> tuple[Step, list[Tensor]]:
     """Runs the graph once. Returns a function that runs it again, into the same outputs."""
     values: dict[fx.Node, Any] = {}
     arguments = iter(trace.arguments)
@@ -59,7 +66,7 @@ def replay(trace: Trace) -> tuple[Step, list[Tensor]]:
         if not is_view and (is_random(op) or (reads | writes) & changing):
             changing |= writes
             repeated.append(call)
-    steps = [step for call in _sharing_memory(repeated, outputs) for step in steps_for(*call)]
+    steps = [x for call in _sharing_memory(repeated, outputs) for x in steps_for(call, exact)]
 
     @np.errstate(all="ignore")  # as torch does
     def run() -> None:

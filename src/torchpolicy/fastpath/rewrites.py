@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 aten = torch.ops.aten
+Rewrites = dict[Any, Callable[..., Any]]  # by operator
 
 # oneDNN takes 10 microseconds to start, but uses AVX-512. On AMD, torch's BLAS does not.
 _HAS_WIDE_KERNELS = (
@@ -64,7 +65,7 @@ def _across(combine: Callable[[Tensor, Tensor], Tensor], tensor: Tensor) -> Tens
     return torch.stack([reduce(combine, tensor.unbind(-1))] * tensor.shape[-1], -1)
 
 
-DECOMPOSITIONS: dict[Any, Any] = {
+REWRITES: Rewrites = {
     aten.mm.default: _product,
     aten.bmm.default: _product,
     aten.addmm.default: _product_with_bias,

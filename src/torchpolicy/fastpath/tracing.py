@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from torchpolicy.errors import first_line
 from torchpolicy.fastpath.recording import record
-from torchpolicy.fastpath.rewrites import DECOMPOSITIONS
+from torchpolicy.fastpath.rewrites import Rewrites
 from torchpolicy.spaces.leaves import Tensors
 
 Function = Callable[[Tensors], Tensors]
@@ -36,12 +36,12 @@ class _Bound(nn.Module):
         self.module, self.forward = module, function
 
 
-def trace(function: Function, module: nn.Module, inputs: Tensors) -> Trace:
+def trace(function: Function, module: nn.Module, inputs: Tensors, rewrites: Rewrites) -> Trace:
     """`function` may read `module`'s parameters and buffers, and change the buffers in place."""
     on_host = all(tensor.device.type == "cpu" for tensor in inputs.values())
     if on_host and all(map(_is_our_own, module.modules())):
-        return _pruned(*record(lambda: function(inputs).values()))
-    return _pruned(*_trace_warily(function, module, inputs))
+        return _pruned(*record(lambda: function(inputs).values(), rewrites))
+    return _pruned(*_trace_warily(function, module, inputs, rewrites))
 
 
 def _is_our_own(module: nn.Module) -> bool:
@@ -51,7 +51,7 @@ def _is_our_own(module: nn.Module) -> bool:
 
 
 def _trace_warily(
-    function: Function, module: nn.Module, inputs: Tensors
+    function: Function, module: nn.Module, inputs: Tensors, rewrites: Rewrites
 ) -> tuple[fx.GraphModule, list[Tensor]]:
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -73,7 +73,7 @@ def _trace_warily(
         before = _python_state(module)
         try:
             # Fake tensors hold no data, so a branch on data fails here rather than being frozen.
-            graph = make_fx(flat, DECOMPOSITIONS, "fake", _allow_non_fake_inputs=True)(*arguments)
+            graph = make_fx(flat, rewrites, "fake", _allow_non_fake_inputs=True)(*arguments)
             if _python_state(module) != before:
                 raise UntraceableError("it changes Python state or draws Python random numbers")
         except Exception as error:

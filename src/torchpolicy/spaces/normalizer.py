@@ -31,8 +31,8 @@ class Normalizer(nn.Module):
     def measure(self, rows: Tensor) -> Tensor:
         """The mean and variance of `rows` as [2, size], for `merge` here or in another process."""
         rows = rows.reshape(-1, len(self.mean)).double()
-        var, mean = torch.var_mean(rows, dim=0, correction=0)
-        return torch.stack([mean, var])
+        mean = rows.mean(0)
+        return torch.stack([mean, (rows - mean).square().mean(0)])
 
     def merge(self, moments: Tensor, rows: int) -> None:
         """Adds `rows` rows with these moments (Chan et al. 1979)."""

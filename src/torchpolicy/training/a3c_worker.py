@@ -8,8 +8,9 @@ from torch import Tensor
 
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.policy import TorchPolicy
-from torchpolicy.runs.metrics import Tally, Totals
+from torchpolicy.runs.metrics import Tally, Totals, means
 from torchpolicy.seeding import Stream, derive_seed, seed_globals
+from torchpolicy.training.algorithm import Algorithm
 from torchpolicy.training.collector import Collector
 from torchpolicy.training.signals import StopRequest
 
@@ -49,6 +50,24 @@ class Worker:
         if self.tally.rows:
             self.tally.add_each(self.collector.rollout.statistics())
         return self.tally.take()
+
+
+class Workers(Algorithm):
+    """What A3C's engines share."""
+
+    def __init__(self, stop: StopRequest, steps: int, updates: int) -> None:
+        self._stop, self.steps, self.updates = stop, steps, updates
+        self._reports: list[Totals] = []
+
+    def statistics(self) -> dict[str, float]:
+        reports, self._reports = self._reports, []
+        return means(reports)
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def load_state(self, state: dict[str, Any]) -> str | None:
+        return "A3C's workers never run in the same order twice"
 
 
 def pulled(policy: TorchPolicy) -> list[Tensor]:

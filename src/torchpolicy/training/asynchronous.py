@@ -13,17 +13,15 @@ from torchpolicy.envs.source import EnvSource
 from torchpolicy.errors import UserError
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.processes import Child
-from torchpolicy.runs.metrics import Totals, means
 from torchpolicy.training import cadence
-from torchpolicy.training.a3c_worker import PUSH_TAGS, Worker
-from torchpolicy.training.algorithm import Algorithm
+from torchpolicy.training.a3c_worker import PUSH_TAGS, Worker, Workers
 from torchpolicy.training.shared_memory import Shared, SharedMemoryServer, share
 from torchpolicy.training.signals import StopRequest
 
 SECONDS_TO_STOP = 3  # for a worker to finish its rollout once the run has been told to stop
 
 
-class Asynchronous(Algorithm):
+class Asynchronous(Workers):
     def __init__(
         self,
         policy: TorchPolicy,
@@ -33,9 +31,8 @@ class Asynchronous(Algorithm):
         steps: int,
         updates: int,
     ) -> None:
-        self._stop, self.steps, self.updates = stop, steps, updates
+        super().__init__(stop, steps, updates)
         self._shared = share(policy, steps, updates)
-        self._reports: list[Totals] = []
         self._workers: dict[Any, Child] = {}
         hire = partial(Worker, policy.state(), source, torch.get_num_threads(), device, steps)
         try:
@@ -74,10 +71,6 @@ class Asynchronous(Algorithm):
     def _read_counters(self) -> None:
         self.steps, self.updates = self._shared.counters.steps, self._shared.counters.updates
 
-    def statistics(self) -> dict[str, float]:
-        reports, self._reports = self._reports, []
-        return means(reports)
-
     @contextmanager
     def paused(self) -> Iterator[None]:
         locked = False
@@ -102,12 +95,6 @@ class Asynchronous(Algorithm):
     def salvage(self, error: BaseException) -> bool:
         self.close()
         return isinstance(error, Exception)  # a failed worker leaves the weights whole
-
-    def state(self) -> dict[str, Any]:
-        return {}
-
-    def load_state(self, state: dict[str, Any]) -> str | None:
-        return "A3C's workers never run in the same order twice"
 
     def close(self) -> None:
         self._shared.counters.finished = True

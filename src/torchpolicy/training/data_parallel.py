@@ -67,7 +67,10 @@ class DataParallel(Algorithm):
         return self._inner.state()
 
     def load_state(self, state: dict[str, Any]) -> str | None:
-        return self._inner.load_state(state)
+        reason = self._inner.load_state(state)
+        self.steps, self.updates = self._inner.steps, self._inner.updates
+        self.replayed_steps = self._inner.replayed_steps
+        return reason
 
     @property
     def best_weights(self) -> Arrays | None:

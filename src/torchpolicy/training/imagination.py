@@ -83,6 +83,7 @@ class Imagined(TensorEnv):
         """`starts` are the rows of the replay that episodes may start from."""
         self._starts = starts
         self.rules.copy_(torch.tensor(rules))
+        self.extremes.zero_()  # programs are tried out before the first fit, on states at infinity
 
     def check_functions(self) -> None:
         extremes = self.extremes.numpy(force=True)

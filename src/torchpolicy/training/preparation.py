@@ -32,6 +32,13 @@ class Prepared(NamedTuple):
     eval_env: BatchedEnv | None = None
     dataset: Dataset | None = None
 
+    @property
+    def backend(self) -> str | None:
+        """Of the envs that the run trains in."""
+        if self.source is None or self.eval_env is None or self.config.clones:
+            return None
+        return self.source.stand_in(self.config.env.num_envs) or self.eval_env.backend
+
 
 def prepare(
     config: Config, make_env: Callable[[], Any] | None, stack: ExitStack, resuming: bool = False
@@ -72,7 +79,7 @@ def prepare(
 
 
 def _with_env(config: Config, make_env: Callable[[], Any] | None, stack: ExitStack) -> Prepared:
-    source = EnvSource(config.env, make_env, dear_steps=config.dynamics is not None)
+    source = EnvSource(config.env, make_env, config.dynamics is not None, config.compile is False)
     count = min(config.eval.episodes or 1, config.env.num_envs)
     env = source.open(count, partial(episode_seed, config.seed))
     stack.callback(env.close)

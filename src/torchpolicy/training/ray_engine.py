@@ -15,10 +15,9 @@ from torchpolicy.envs.source import EnvSource
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
-from torchpolicy.runs.metrics import Tally, Totals, means
+from torchpolicy.runs.metrics import Totals
 from torchpolicy.spaces.leaves import Arrays, as_tensors
-from torchpolicy.training.a3c_worker import PUSH_TAGS, Worker, model_buffers, pulled
-from torchpolicy.training.algorithm import Algorithm
+from torchpolicy.training.a3c_worker import PUSH_TAGS, Worker, Workers, model_buffers, pulled
 from torchpolicy.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -52,7 +51,7 @@ class _Slot:
     version: int | None = None  # of the weights that it is working from; None while it starts
 
 
-class RayWorkers(Algorithm):
+class RayWorkers(Workers):
     def __init__(
         self,
         policy: TorchPolicy,
@@ -62,12 +61,11 @@ class RayWorkers(Algorithm):
         steps: int,
         updates: int,
     ) -> None:
-        self._policy, self._source, self._device, self._stop = policy, source, device, stop
-        self.steps, self.updates, self._hired = steps, updates, 0
+        super().__init__(stop, steps, updates)
+        self._policy, self._source, self._device, self._hired = policy, source, device, 0
         self._threads, workers = torch.get_num_threads(), policy.config.workers
         self._pending: dict[Any, _Slot] = {}  # by the result that is awaited
-        self._tally, self._heard_at = Tally(), time.monotonic()
-        self._reports: list[Totals] = []
+        self._heard_at = time.monotonic()
         with ExitStack() as stack:
             stack.enter_context(ray_session.connected(num_cpus=workers * self._threads))
             stack.callback(self._dismiss)
@@ -136,8 +134,8 @@ class RayWorkers(Algorithm):
         policy.network.merge(as_tensors({name: x.copy() for name, x in moments.items()}), rows)
         for buffer, array in zip(model_buffers(policy), buffers, strict=True):
             buffer.copy_(torch.tensor(array))
-        self._tally.add(PUSH_TAGS, (norm, staleness))
-        self._reports.append(report)
+        pushed = zip(PUSH_TAGS, (norm, staleness), strict=True)
+        self._reports.append(report | {tag: (value, 1) for tag, value in pushed})
         self.steps, self.updates = self.steps + rows, self.updates + 1
 
     def _replace(self, slot: _Slot, error: Exception) -> None:
@@ -153,21 +151,11 @@ class RayWorkers(Algorithm):
         self._ray.kill(slot.actor)  # it may only be out of reach
         self._hire(slot.index, slot.failed_starts + 1)
 
-    def statistics(self) -> dict[str, float]:
-        reports, self._reports = self._reports, []
-        return means([*reports, self._tally.take()])
-
     def results(self) -> dict[str, Any]:
         return {"workers_replaced": self._hired - self._policy.config.workers}
 
     def salvage(self, error: BaseException) -> bool:
         return True  # a failed worker leaves the weights whole
-
-    def state(self) -> dict[str, Any]:
-        return {}
-
-    def load_state(self, state: dict[str, Any]) -> str | None:
-        return "A3C's workers never run in the same order twice"
 
     def _dismiss(self) -> None:
         working = [slot.actor for slot in self._pending.values() if slot.version is not None]

@@ -58,14 +58,13 @@ def run(
         log.info("%s %s on %s in %s", verb, config.loss.algorithm, subject, job.path)
         algorithm, gate, device = assembly.make_algorithm(policy, prepared, saved, ranks, stop)
         stack.callback(algorithm.close)
+        algorithm = DataParallel(algorithm, ranks, stop) if ranks.size > 1 else algorithm
         reason = algorithm.load_state(saved["training"]["algorithm"]) if saved else None
         record.resume_env_steps += algorithm.replayed_steps
-        if ranks.size > 1:
-            algorithm = DataParallel(algorithm, ranks, stop)
-            if not ranks.leads:
-                with stop.listening():
-                    algorithm.follow()
-                return _unless_stopped(record, stop)
+        if isinstance(algorithm, DataParallel) and not ranks.leads:
+            with stop.listening():
+                algorithm.follow()
+            return _unless_stopped(record, stop)
         if reason:
             log.warning(
                 "This resume is not exact: %s. It continues from the same learner state, "
@@ -81,7 +80,7 @@ def run(
             write_atomically(job.path / ".hydra" / name, text.encode())
         (job.path / "result.json").unlink(missing_ok=True)
         about = {"update_mode": _MODES[algorithm.mode], "threads": torch.get_num_threads()}
-        about |= {"env": eval_env and eval_env.name}
+        about |= {"env": eval_env and eval_env.name, "backend": prepared.backend}
         about |= {"device": str(device), "ranks": ranks.size}
         about |= {"startup_seconds": time.perf_counter() - began, **directory.provenance()}
         loop = Loop(job, policy, algorithm, evaluator, camera, gate, record, stop, began)

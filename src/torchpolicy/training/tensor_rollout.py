@@ -87,7 +87,7 @@ class TensorRollout(Rollout):
     def _fill(self, tally: Tally, stop: StopRequest) -> bool:
         env, buffers, apart = self._env, self._buffers, self._policy.device != CPU
         for name, drawn in as_tensors(self._draw(self.rng, env.rng, self.size)).items():
-            buffers[name][:-1].view_as(drawn).copy_(drawn)
+            buffers[name][:-1].view(drawn.shape).copy_(drawn)
         for name, array in self._arrays.items() if apart else ():
             self._carried[name].copy_(array)
         for _ in range(self._length):
