@@ -11,7 +11,7 @@ from helpers import ROOT, command, scalars
 
 import torchpolicy
 
-EXTENDING = (ROOT / "docs/extending.md").read_text()
+EXTENDING = "".join((ROOT / f"docs/{x}.md").read_text() for x in ("extending", "tensor-envs"))
 COMMANDS = re.findall(r"^torchpolicy (train .*)", EXTENDING, re.MULTILINE)
 LOGGED = {"my_env": "episode/arrived", "calm": "loss/calm", "my_hooks": "model/largest_weight"}
 
