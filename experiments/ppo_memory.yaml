@@ -7,6 +7,7 @@ name: ppo_memory
 env:
   id: popgym:popgym-RepeatPreviousEasy-v0
 total_steps: 100_000
+rollout_length: 128
 loss:
   gamma: 0.5  # a choice affects only its own reward
 epochs: 4

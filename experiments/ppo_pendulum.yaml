@@ -5,6 +5,7 @@ name: ppo_pendulum
 env:
   id: Pendulum-v1
 total_steps: 100_000
+rollout_length: 128
 loss:
   gamma: 0.95
 optimizer:

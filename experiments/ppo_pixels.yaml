@@ -9,6 +9,7 @@ env:
     - {_target_: minigrid.wrappers.RGBImgPartialObsWrapper, tile_size: 4}
     - minigrid.wrappers.ImgObsWrapper
 total_steps: 30_000
+rollout_length: 128
 loss:
   gamma: 0.95
 epochs: 4

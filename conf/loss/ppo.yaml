@@ -14,9 +14,9 @@ loss:
   normalize_advantages: true
 env:
   num_envs: 8
-rollout_length: 128
+rollout_length: 256
 minibatch_size: 128
 epochs: 10
 optimizer:
-  lr: 5e-4
+  lr: 3e-4
 grad_clip: 0.5

@@ -8,7 +8,7 @@ from statistics import mean
 
 import gymnasium as gym
 import numpy as np
-from launch import imitation, measured, ours, side_by_side
+from launch import evaluated, measured, ours, peer, side_by_side
 from tables import header, over_seeds, rate, row, spread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -34,10 +34,10 @@ def cloning_speed(options: argparse.Namespace) -> None:
     """S5: samples per second on 17 -> 6 in minibatches of 256, and how that scales."""
     with tempfile.TemporaryDirectory() as folder:
         files = {n: synthetic(Path(folder, f"{n}.npz"), n) for n in (10_000, 100_000, 1_000_000)}
-        threads = max((1, 2), key=lambda count: rate([imitation(files[100_000], count)]))
+        threads = max((1, 2), key=lambda count: rate([peer("imitation", files[100_000], count)]))
         theirs, mine = [], []
         for _ in range(options.repeats):
-            theirs.append(imitation(files[100_000], threads))
+            theirs.append(peer("imitation", files[100_000], threads))
             same_work = "loss=bc", f"data.source={files[100_000]}", "data.validation_ratio=0"
             mine.append(ours(*same_work))
         header("imitation", "torchpolicy", "Ratio")
@@ -76,11 +76,6 @@ def random_return(env_id: str) -> float:
     return mean(env.return_queue)
 
 
-def evaluation(run: Path) -> float:
-    command = [sys.executable, "-m", "torchpolicy", "evaluate", run, "--seed=0", "--episodes=50"]
-    return float(measured(command)[0].split()[2])
-
-
 def cloning_returns(options: argparse.Namespace) -> None:
     """Clones of 25 episodes, with defaults. Each plays the same 50 episodes as its expert."""
     header("Env", "Random", "Expert", "Clone (each seed)", "Score", "Seconds to clone")
@@ -91,7 +86,7 @@ def cloning_returns(options: argparse.Namespace) -> None:
             expert, source = demonstrations(folder := Path(name), overrides)
             quick = "loss=bc", source, "eval.episodes=1", "threads=1"
             runs = [ours(*quick, f"seed={s}", keep=folder / str(s)) for s in range(seeds)]
-            clones = [evaluation(folder / str(seed)) for seed in range(seeds)]
+            clones = [evaluated(folder / str(seed), 50, 0) for seed in range(seeds)]
         floor, seconds = random_return(env_id), mean(run["process_seconds"] for run in runs)
         score = (mean(clones) - floor) / (expert - floor)
         return (

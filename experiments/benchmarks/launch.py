@@ -16,6 +16,11 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 CORES = os.cpu_count() or 1
 PIP = ["-m", "pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt"]
+UNEVALUATED = "eval.every=0", "eval.episodes=1"
+
+
+def chosen(table: dict, only: list[str] | None) -> dict:
+    return {name: item for name, item in table.items() if not only or name in only}
 
 
 def measured(command: list, **environment: str) -> tuple[str, dict]:
@@ -43,19 +48,20 @@ def ours(*overrides: str, keep: Path | None = None, **environment: str) -> dict:
         return json.loads(Path(run, "result.json").read_text()) | usage
 
 
-def peer(*arguments: object) -> dict:
-    last, usage = measured([_python_with("sb3"), "peer_sb3.py", *map(str, arguments)])
+def evaluated(run: Path, episodes: int, seed: int) -> float:
+    command = [sys.executable, "-m", "torchpolicy", "evaluate", run]
+    return float(measured([*command, f"--episodes={episodes}", f"--seed={seed}"])[0].split()[2])
+
+
+def peer(name: str, *arguments: object, **environment: str) -> dict:
+    command = [_python_with(name), f"peer_{name}.py", *map(str, arguments)]
+    last, usage = measured(command, **environment)
     return json.loads(last) | usage
-
-
-def imitation(*arguments: object) -> dict:
-    command = [_python_with("imitation"), "peer_imitation.py", *map(str, arguments)]
-    return json.loads(measured(command)[0])
 
 
 @cache
 def _python_with(peer: str) -> Path:
-    """Each peer lives in an environment of its own, with the same torch."""
+    """Each peer lives in an environment of its own, with the same torch if it has one."""
     folder = ROOT / f".venv-{peer}"
     if not folder.exists():
         venv.create(folder, with_pip=True, symlinks=True)

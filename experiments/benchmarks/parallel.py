@@ -1,4 +1,4 @@
-"""What sweeps and engines gain from more processes, and what each update costs them."""
+"""What A3C, sweeps and engines gain from more processes, and what each update costs them."""
 
 import argparse
 import json
@@ -7,11 +7,26 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from launch import ROOT, measured
-from tables import header, row
+from launch import ROOT, UNEVALUATED, measured, ours
+from tables import header, rate, row, spread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 TRAIN = "-m", "torchpolicy", "train", "eval.every=0"
+
+
+def scaling(options: argparse.Namespace) -> None:
+    """A3C with two workers against one, each at S1's sizes."""
+    header("A3C", "1 worker", "2 workers", "Ratio")
+    sizes = "loss=a3c", "env.backend=sync", "env.num_envs=8", "rollout_length=5", *UNEVALUATED
+    for compile_choice in ("auto", "true"):
+        one, two = [], []
+        for _ in range(options.repeats):
+            for workers, results in ((1, one), (2, two)):
+                steps = f"total_steps={150_000 * workers}"
+                results.append(
+                    ours(*sizes, steps, f"workers={workers}", f"compile={compile_choice}")
+                )
+        row(two[0]["update_mode"], spread(one), spread(two), f"{rate(two) / rate(one):.2f}x")
 
 
 def sweep(options: argparse.Namespace) -> None:

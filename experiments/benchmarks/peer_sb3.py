@@ -1,6 +1,6 @@
 """Times one peer on one workload, in the peers' own environment. Prints JSON last.
 
-Arguments: sb3|sbx WORKLOAD THREADS STEPS, or sac SEED, or predict
+Arguments: sb3|sbx WORKLOAD THREADS STEPS, or sac SEED, or predict ROWS
 """
 
 import json
@@ -19,6 +19,8 @@ from workloads import WORKLOADS, Workload, microseconds_per_call
 def build(peer: str, work: Workload, log_dir: str):
     env = make_vec_env(lambda: gym.make(work.env), work.num_envs, seed=0)
     options = {"n_steps": work.rollout_length, "tensorboard_log": log_dir, "device": "cpu"}
+    if work.width != 64:
+        options["policy_kwargs"] = {"net_arch": [work.width] * 2}
     if work.loss == "a2c":
         return sb3.A2C("MlpPolicy", env, **options)
     options |= {"batch_size": work.minibatch_size, "n_epochs": work.epochs}
@@ -40,7 +42,7 @@ def train(peer: str, name: str, threads: str, steps: str) -> dict:
     work = WORKLOADS[name]
     with tempfile.TemporaryDirectory() as log_dir:
         model = build(peer, work, log_dir)
-        model.learn(work.num_envs * work.rollout_length)  # start-up and compilation
+        model.learn(work.rollout_size)  # start-up and compilation
         before, began = model.num_timesteps, time.perf_counter()
         model.learn(int(steps), reset_num_timesteps=False)
         return {"steps_per_second": (model.num_timesteps - before) / (time.perf_counter() - began)}
@@ -59,10 +61,10 @@ def sac(seed: str) -> dict:
             return {"steps": model.num_timesteps, "seconds": seconds}
 
 
-def predict() -> dict:
+def predict(rows: str) -> dict:
     torch.set_num_threads(1)
     model = sb3.PPO("MlpPolicy", "CartPole-v1", device="cpu")
-    obs = model.env.reset()
+    obs = model.env.reset().repeat(int(rows), 0)
     return {"microseconds": microseconds_per_call(lambda: model.predict(obs, deterministic=True))}
 
 

@@ -18,20 +18,26 @@ class Workload:
     minibatch_size: int | None = None
     epochs: int = 1
     model: str = "mlp"
+    width: int = 64
 
-    def overrides(self) -> list[str]:
+    @property
+    def rollout_size(self) -> int:
+        return self.num_envs * self.rollout_length
+
+    def overrides(self, backend: str = "sync") -> list[str]:
         overrides = [
             f"loss={self.loss}",
             f"env.id={self.env}",
-            "env.backend=sync",
+            f"env.backend={backend}",
             f"env.num_envs={self.num_envs}",
             f"rollout_length={self.rollout_length}",
         ]
         if self.loss == "ppo":
             overrides += [f"minibatch_size={self.minibatch_size}", f"epochs={self.epochs}"]
         if self.model == "cnn":  # as in SB3, the heads sit directly on the encoder
-            overrides += ["model=cnn", "model.hidden=[]"]
-        return overrides + ["model=lstm"] * (self.model == "lstm")
+            return [*overrides, "model=cnn", "model.hidden=[]"]
+        overrides += ["model=lstm"] * (self.model == "lstm")
+        return [*overrides, f"model.hidden=[{self.width},{self.width}]"]
 
 
 WORKLOADS = {
@@ -41,31 +47,27 @@ WORKLOADS = {
     "lstm": Workload("ppo", "CartPole-v1", 8, 128, 61_440, 256, 4, "lstm"),
     "dict": Workload("ppo", "workloads:DictCartPole-v0", 8, 128, 163_840, 256, 4, "dict"),
     "cnn": Workload("ppo", "workloads:Pixels-v0", 8, 128, 8_192, 256, 4, "cnn"),
+    "one-env": Workload("a2c", "Pendulum-v1", 1, 8, 40_000),
+    "one-hot": Workload("ppo", "FrozenLake8x8-v1", 16, 256, 81_920, 64, 4),
+    "wide": Workload("ppo", "Ant-v5", 8, 256, 24_576, 512, 5, width=256),
 }
 
-# For each row: how many seeds, and the overrides.
-LEARNING = {
-    "a3c-cartpole": (10, "loss=a3c env.id=CartPole-v1 total_steps=250000"),
-    "a2c-cartpole": (10, "loss=a2c env.id=CartPole-v1 total_steps=250000"),
-    "a3c-acrobot": (5, "loss=a3c env.id=Acrobot-v1 total_steps=250000"),
-    "a2c-acrobot": (5, "loss=a2c env.id=Acrobot-v1 total_steps=250000"),
-    "ppo-cartpole": (5, "loss=ppo env.id=CartPole-v1 total_steps=50000"),
-    "ppo-acrobot": (5, "loss=ppo env.id=Acrobot-v1 total_steps=100000"),
-    "ppo-pendulum": (5, "experiment=ppo_pendulum"),
-    "dyna-pendulum": (5, "loss=dyna env.id=Pendulum-v1 total_steps=2000"),
-    "dyna-cartpole": (5, "loss=dyna env.id=CartPole-v1 total_steps=2000"),
-    "dyna-acrobot": (5, "loss=dyna env.id=Acrobot-v1 total_steps=2000"),
-    "dyna-inverted": (5, "loss=dyna env.id=InvertedPendulum-v5 total_steps=2000"),
-    "taxi": (3, "loss=ppo env.id=Taxi-v4 total_steps=300000"),
-    "memory": (3, "experiment=ppo_memory"),
-    "no-memory": (3, "experiment=ppo_memory model=mlp"),
-    "pixels": (3, "experiment=ppo_pixels"),
+TENSOR_WORKLOADS = {
+    "S4": Workload("ppo", "CartPole-v1", 256, 32, 3_276_800, 2048, 2),
+    "S4-small": Workload("ppo", "CartPole-v1", 16, 128, 1_024_000, 512, 4),
+    "S4-large": Workload("ppo", "CartPole-v1", 4096, 32, 2_621_440, 32_768, 2),
+}
+GPU_WORKLOADS = {
+    "S6": Workload("ppo", "CartPole-v1", 4096, 32, 52_428_800, 32_768, 2),
+    "S6-large": Workload("ppo", "CartPole-v1", 65_536, 32, 209_715_200, 524_288, 2),
 }
 
 
 def microseconds_per_call(call: Callable[[], object]) -> float:
-    timeit.timeit(call, number=500)
-    return timeit.timeit(call, number=10_000) / 10_000 * 1e6
+    timer = timeit.Timer(call)
+    timer.autorange()  # warms it up
+    calls, seconds = timer.autorange()
+    return seconds / calls * 1e6
 
 
 def dict_cartpole() -> gym.Env:

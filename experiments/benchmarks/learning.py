@@ -1,0 +1,108 @@
+"""Returns over seeds, and the curves that lead to them."""
+
+import argparse
+import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import mean
+
+from launch import CORES, ROOT, UNEVALUATED, chosen, evaluated, install, ours, peer
+from tables import header, over_seeds, row
+
+from torchpolicy.reports.curves import draw
+
+RUNS = ROOT / "outputs/benchmarks"
+# For each row: how many seeds, and the overrides.
+LEARNING = {
+    "a3c-cartpole": (10, "loss=a3c env.id=CartPole-v1 total_steps=250000"),
+    "a2c-cartpole": (10, "loss=a2c env.id=CartPole-v1 total_steps=250000"),
+    "a3c-acrobot": (5, "loss=a3c env.id=Acrobot-v1 total_steps=250000"),
+    "a2c-acrobot": (5, "loss=a2c env.id=Acrobot-v1 total_steps=250000"),
+    "a3c-pendulum": (5, "experiment=a3c_pendulum"),
+    "a3c-hopper": (3, "experiment=a3c_hopper"),
+    "ppo-cartpole": (5, "loss=ppo env.id=CartPole-v1 total_steps=50000"),
+    "ppo-acrobot": (5, "loss=ppo env.id=Acrobot-v1 total_steps=100000"),
+    "ppo-pendulum": (5, "experiment=ppo_pendulum"),
+    "ppo-lander": (5, "loss=ppo env.id=LunarLander-v3 total_steps=1e6"),
+    "ppo-hopper": (3, "loss=ppo env.id=Hopper-v5 total_steps=1e6"),
+    "ppo-halfcheetah": (3, "loss=ppo env.id=HalfCheetah-v5 total_steps=1e6"),
+    "ppo-walker": (3, "loss=ppo env.id=Walker2d-v5 total_steps=1e6"),
+    "tuned-hopper": (3, "experiment=ppo_hopper"),
+    "tuned-halfcheetah": (3, "experiment=ppo_halfcheetah"),
+    "tuned-walker": (3, "experiment=ppo_walker"),
+    "dyna-pendulum": (5, "loss=dyna env.id=Pendulum-v1 total_steps=2000"),
+    "dyna-cartpole": (5, "loss=dyna env.id=CartPole-v1 total_steps=2000"),
+    "dyna-acrobot": (5, "loss=dyna env.id=Acrobot-v1 total_steps=2000"),
+    "dyna-inverted": (5, "loss=dyna env.id=InvertedPendulum-v5 total_steps=2000"),
+    "dyna-hopper": (3, "experiment=dyna_hopper"),
+    "taxi": (3, "loss=ppo env.id=Taxi-v4 total_steps=300000"),
+    "memory": (3, "experiment=ppo_memory"),
+    "no-memory": (3, "experiment=ppo_memory model=mlp"),
+    "pixels": (3, "experiment=ppo_pixels"),
+}
+# For each figure: its rows.
+CURVES = {
+    "Pendulum-v1": ["dyna-pendulum", "ppo-pendulum", "a3c-pendulum"],
+    "Hopper-v5": ["dyna-hopper", "tuned-hopper", "ppo-hopper", "a3c-hopper"],
+    "HalfCheetah-v5": ["tuned-halfcheetah", "ppo-halfcheetah"],
+    "Walker2d-v5": ["tuned-walker", "ppo-walker"],
+}
+LONG_EPISODES = "hopper", "halfcheetah", "walker", "inverted"
+
+
+def _train(name: str, seed: int) -> dict:
+    run = RUNS / name / str(seed)
+    shutil.rmtree(run, ignore_errors=True)
+    plotted = any(name in names for names in CURVES.values())
+    along_the_way = ("eval.every=null", "eval.episodes=5") if plotted else UNEVALUATED
+    overrides = *LEARNING[name][1].split(), *along_the_way, "threads=1", f"seed={seed}"
+    result = ours(*overrides, keep=run)
+    return result | {"return": evaluated(run, 20 if name.endswith(LONG_EPISODES) else 100, seed)}
+
+
+def returns(options: argparse.Namespace) -> None:
+    """The final policy's deterministic return, for seeds 0, 1, 2 and so on."""
+    header("Overrides", "Mean (each seed)", "Minutes a run")
+    rows = chosen(LEARNING, options.only)
+    if rows.keys() & {"memory", "no-memory", "pixels"}:
+        install("popgym", "minigrid")
+    # A3C's two workers take two cores.
+    for cores_each in (1, 2):
+        group = [name for name in rows if ("a3c" in name) == (cores_each == 2)]
+        with ThreadPoolExecutor(max(1, CORES // cores_each)) as pool:
+            jobs = {x: [pool.submit(_train, x, seed) for seed in range(rows[x][0])] for x in group}
+            for name, seeds in jobs.items():
+                results = [seed.result() for seed in seeds]
+                minutes = mean(result["process_seconds"] for result in results) / 60
+                finals = over_seeds([result["return"] for result in results])
+                row(f"`{rows[name][1]}`", finals, f"{minutes:.1f}")
+
+
+def _finished(name: str) -> list[Path]:
+    return sorted(result.parent for result in (RUNS / name).glob("*/result.json"))
+
+
+def curves(options: argparse.Namespace) -> None:
+    """Draws docs/curves-ENV.png from the runs that `returns` left in outputs/benchmarks."""
+    for env, names in CURVES.items():
+        groups = {LEARNING[name][1]: _finished(name) for name in names}
+        if all(groups.values()):
+            with_dyna = any("dyna" in name for name in names)
+            draw(groups, file := ROOT / f"docs/curves-{env}.png", env, log_steps=with_dyna)
+            print(file)
+        else:
+            print(f"{env} needs `returns --only {' '.join(names)}` first.")
+
+
+def dyna_speed(options: argparse.Namespace) -> None:
+    """Seconds to a return of -200 on Pendulum-v1: our whole process, and SAC's training alone."""
+    header("Seed", "SAC steps", "SAC seconds", "DYNA return", "DYNA seconds", "Share")
+    for seed in range(options.repeats):
+        sac = peer("sb3", "sac", seed)
+        with tempfile.TemporaryDirectory() as folder:
+            run = *LEARNING["dyna-pendulum"][1].split(), f"seed={seed}"
+            seconds = ours(*run, keep=Path(folder))["process_seconds"]
+            score = evaluated(Path(folder), 100, seed)
+        times = f"{sac['seconds']:.1f}", f"{score:.1f}", f"{seconds:.1f}"
+        row(seed, f"{sac['steps']:,}", *times, f"{seconds / sac['seconds']:.2f}")
