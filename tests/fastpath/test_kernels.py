@@ -17,6 +17,17 @@ def everything(inputs):
     results += [x < y, x >= 0.5, n > 0.5, x != y, ~(x == y) | (n < 0), x.bool(), n.float(), n / 2]
     results += [x * n, x * (n > 0), n * 0.5, x.double() + y, n.sum(), (n > 0).sum(), x.argmax(0)]
     results += [x.clamp(-9, 9).mean(), torch.stack([x, y], -1), x.clone().add_(y, alpha=2)]
+    table, tame = torch.stack([x, y, x]), torch.stack([x, y]).nan_to_num().clamp(-9, 9)
+    results += [table.index_select(0, n.abs() % 3), table.index_select(1, n.abs()[:2] % 5)]
+    results += [
+        torch.cat([table, table[:1]]),
+        torch.cat([table.T, y[:, None]], -1),
+        torch.cat([x, n]),
+    ]
+    results += [tame.sum(0), tame.mean(-1, keepdim=True), tame.sum((0, 1)), tame[0, 0].sum(0)]
+    results += [tame @ tame.T, tame.T @ tame, tame[:, ::2] @ tame.T[:3], tame[:1].T @ tame[:1]]
+    results += [y.addmm(tame.T, tame), y.addmm(tame.T, tame, beta=2), tame[None] @ tame.T[None]]
+    results += [n.float().baddbmm(tame.T.expand(3, 5, 2), tame.expand(3, 2, 5).contiguous())]
     return {str(index): result for index, result in enumerate(results)}
 
 

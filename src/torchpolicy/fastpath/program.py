@@ -18,7 +18,7 @@ from torchpolicy.errors import first_line
 from torchpolicy.fastpath import inductor
 from torchpolicy.fastpath.cuda_graph import capture
 from torchpolicy.fastpath.replay import fits, replay
-from torchpolicy.fastpath.rewrites import REWRITES
+from torchpolicy.fastpath.rewrites import rewrites
 from torchpolicy.fastpath.tracing import Function, Trace, UntraceableError, trace
 from torchpolicy.spaces.leaves import Tensors
 
@@ -66,7 +66,8 @@ class Program:
             self.run = partial(_run_eagerly, function, bound, self.outputs)
             if mode > Mode.EAGER and (resident or (device == CPU and len(on_host) == len(inputs))):
                 try:
-                    traced = trace(function, module, bound, {} if exact else REWRITES)
+                    rules = {} if exact else rewrites(replayed=mode == Mode.REPLAY)
+                    traced = trace(function, module, bound, rules)
                     self._capture(traced) if resident else self._accelerate(traced, mode)
                 except UntraceableError as error:
                     log.warning("Running eagerly, since this code cannot be traced: %s", error)

@@ -13,15 +13,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
-from torchpolicy.fastpath.kernels import (
-    Call,
-    Step,
-    is_random,
-    mutates,
-    steps_for,
-    storages,
-    tensors,
-)
+from torchpolicy.fastpath.kernels import Call, is_random, mutates, steps_for, storages, tensors
+from torchpolicy.fastpath.numpy_kernels import Step
 from torchpolicy.fastpath.tracing import Trace, UntraceableError
 
 # Nothing is freed between operations, and past this size dispatch no longer matters.

@@ -4,7 +4,7 @@ They apply while tracing. Each returns NotImplemented to leave an operation as i
 """
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -21,24 +21,24 @@ LARGE_PRODUCT = 4_000_000  # multiplications
 FEW_COLUMNS = 16
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+def _product(*operands: Tensor, by_numpy: bool, **scales: float) -> Any:
+    """With `by_numpy`, the other way is NumPy's BLAS, which has fewer weak spots than torch's."""
+    bias, left, right = operands if len(operands) == 3 else (None, *operands)
     rows, inner, columns = *left.shape[-2:], right.shape[-1]
-    if left.dtype != torch.float32 or not left.is_cpu:
+    if scales or left.dtype != torch.float32 or not left.is_cpu:
         return NotImplemented
-    # BLAS is up to seven times as fast with few rows as with few columns.
-    if 1 < columns < FEW_COLUMNS and rows * inner >= 4096 and rows > 32 and right.stride(-1) == 1:
+    # Torch's is up to seven times as fast with few rows as with few columns.
+    thin = 1 < columns < FEW_COLUMNS and rows * inner >= 4096 and rows > 32
+    if thin and right.stride(-1) == 1 and not by_numpy:
         product = (right.mT @ left.mT).mT.contiguous()
         return product if bias is None else product + bias
-    least = LARGE_PRODUCT * (1 if left.is_contiguous() else 2)  # or it must be copied first
-    large = min(rows, inner, columns) >= 32 and rows * inner * columns >= least
+    large = min(rows, inner, columns) >= 32 and rows * inner * columns >= LARGE_PRODUCT
+    if not left.is_contiguous():  # oneDNN copies it first, which is slow once it leaves the cache
+        large &= columns >= 128 or (not by_numpy and 2**17 <= left.numel() <= 2**18)
     plain = left.ndim == 2 and (bias is None or bias.shape == (columns,))
     if _HAS_WIDE_KERNELS and large and plain:
         return torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
     return NotImplemented
-
-
-def _product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
-    return NotImplemented if scales else _product(left, right, bias)
 
 
 def _has_short_rows(tensor: Tensor, dim: int) -> bool:
@@ -65,11 +65,12 @@ def _across(combine: Callable[[Tensor, Tensor], Tensor], tensor: Tensor) -> Tens
     return torch.stack([reduce(combine, tensor.unbind(-1))] * tensor.shape[-1], -1)
 
 
-REWRITES: Rewrites = {
-    aten.mm.default: _product,
-    aten.bmm.default: _product,
-    aten.addmm.default: _product_with_bias,
-    aten.baddbmm.default: _product_with_bias,
-    aten._log_softmax.default: _log_softmax,
-    aten._log_softmax_backward_data.default: _log_softmax_backward,
-}
+def rewrites(replayed: bool) -> Rewrites:
+    products = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default
+    return {
+        **dict.fromkeys(
+            products, partial(_product, by_numpy=replayed and torch.get_num_threads() == 1)
+        ),
+        aten._log_softmax.default: _log_softmax,
+        aten._log_softmax_backward_data.default: _log_softmax_backward,
+    }

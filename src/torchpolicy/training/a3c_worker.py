@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from torchpolicy.envs.source import EnvSource
@@ -28,6 +29,7 @@ class Worker:
         index: int,
     ) -> None:
         torch.set_num_threads(threads)
+        threadpool_limits(1, "blas")
         if index > 0:  # they would all say the same
             logging.getLogger("torchpolicy").setLevel(logging.ERROR)
         if device.type == "cuda":

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from torchpolicy.config.composition import Job
 from torchpolicy.errors import Interrupted, UserError
@@ -39,6 +40,7 @@ def run(
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # initial weights would otherwise depend on the machine's cores
+        stack.enter_context(threadpool_limits(1, "blas"))  # NumPy's, which replays use
         stream = [] if ranks.leads else [ranks.rank]
         seed_globals(seed := derive_seed(job.config.seed, Stream.GLOBALS, *stream))
         torch.manual_seed(seed)

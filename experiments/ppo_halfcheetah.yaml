@@ -1,0 +1,20 @@
+# @package _global_
+defaults:
+  - override /loss: ppo
+name: ppo_halfcheetah
+env:
+  id: HalfCheetah-v5
+  num_envs: 2
+total_steps: 1_000_000
+loss:
+  gamma: 0.98
+  # Low from the start, or with more noise, it often flips over and runs on its back.
+  gae_lambda: [[150_000, 0.97], [400_000, 0.92]]
+model:
+  hidden: [256, 256]
+  activation: relu
+  init_log_std: -1
+rollout_length: 512
+minibatch_size: 256
+optimizer:
+  lr: 2e-4
