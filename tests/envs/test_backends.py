@@ -19,7 +19,8 @@ def opened(*overrides, env=None, count=2):
     ("overrides", "count", "backend"),
     [
         ("env.id=CartPole-v1", 64, "tensor"),
-        ("env.id=CartPole-v1", 2, "sync"),
+        ("env.id=CartPole-v1", 8, "sync"),
+        ("env.id=Acrobot-v1", 8, "tensor"),
         ("env.id=Pendulum-v1 +env.kwargs.g=2", 64, "tensor"),
         ("env.id=Pendulum-v1 env.backend=sync", 64, "sync"),
         ("env.id=Pendulum-v1 +env.kwargs.render_mode=rgb_array", 64, "sync"),

@@ -34,6 +34,7 @@ class CartPole(_Classic):
 
     original = originals.CartPoleEnv
     first_states = [-0.05] * 4, [0.05] * 4
+    pays_from = 16
 
     def __init__(self, sutton_barto_reward: bool = False) -> None:
         super().__init__()
@@ -136,6 +137,7 @@ class MountainCar(_Classic):
 
 class MountainCarContinuous(MountainCar):
     original = originals.Continuous_MountainCarEnv
+    pays_from = 32
 
     def step(self, state: Tensor, action: Tensor, noise: Any) -> Outcome:
         state, arrived = self._drive(state, 0.0015 * action[:, 0].clamp(-1, 1), goal=0.45)

@@ -22,7 +22,6 @@ from torchpolicy.envs.vector import VectorEnvs
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode
 
-ENVS_WORTH_TENSORS = 16  # with fewer, the original's steps cost less than the twin's operations
 Seeds = Callable[[int], int]  # by row
 
 
@@ -85,8 +84,9 @@ class EnvSource:
         if config.backend in ("tensor", "envpool"):
             return config.backend
         # A twin gives no `info`, and DYNA takes its real steps from Python.
-        pays = count >= ENVS_WORTH_TENSORS and not (self._dear_steps or config.log_info)
-        return "tensor" if config.backend == "auto" and pays and self._twin() else None
+        possible = config.backend == "auto" and not (self._dear_steps or config.log_info)
+        twin = self._twin() if possible else None
+        return "tensor" if twin is not None and count >= twin.pays_from else None
 
     def open_for_training(self, count: int, seed_of: Seeds) -> BatchedEnv:
         name, backend = self.factory.name, self.stand_in(count)
@@ -99,8 +99,11 @@ class EnvSource:
                 raise UserError("env.backend=envpool needs an env.id. Remove it, or env=.")
             seeds = [seed_of(row) for row in range(count)]
             return PoolEnvs(name, pool_arguments(self._spec, self.config), original.spaces, seeds)
-        make = self.factory if isinstance(original, TensorEnvs) else self._twin()
-        if make is None:
+        make = self.factory
+        if (twin := self._twin()) is not None and self._spec is not None:
+            twins_spec = replace(self._spec, entry_point=twin)  # type: ignore[arg-type]
+            make = EnvFactory(name, from_spec(twins_spec, self.config.kwargs))
+        elif not isinstance(original, TensorEnvs):
             raise UserError(
                 f"{name} has no tensor version that takes these wrappers and arguments.\n"
                 "Remove env.backend=tensor, or write one as a torchpolicy.TensorEnv. CartPole, "
@@ -114,7 +117,7 @@ class EnvSource:
             )
         return env
 
-    def _twin(self) -> EnvFactory | None:
+    def _twin(self) -> type[TensorEnv] | None:
         """Only of that very class, unwrapped: a subclass or a wrapper may have other dynamics."""
         spec, config = self._spec, self.config
         if spec is None or config.wrappers or spec.additional_wrappers:
@@ -124,9 +127,7 @@ class EnvSource:
         if kind is not None and not is_tensor_env(kind):
             raise UserError(f"{spec.id}'s tensor_twin must be a subclass of torchpolicy.TensorEnv.")
         arguments = (spec.kwargs | config.kwargs).keys() - {"max_episode_steps"}
-        if kind is None or not arguments <= inspect.signature(kind).parameters.keys():
-            return None
-        return EnvFactory(spec.id, from_spec(replace(spec, entry_point=kind), config.kwargs))
+        return kind if kind and arguments <= inspect.signature(kind).parameters.keys() else None
 
     def _batch_of(self, env: TensorEnv, count: int, seed_of: Seeds) -> TensorEnvs:
         name = self.config.id or type(env).__name__
