@@ -23,7 +23,8 @@ FEW_COLUMNS = 16
 
 def _product(*operands: Tensor, by_numpy: bool, **scales: float) -> Any:
     """With `by_numpy`, the other way is NumPy's BLAS, which has fewer weak spots than torch's."""
-    bias, left, right = operands if len(operands) == 3 else (None, *operands)
+    left, right = operands[-2:]
+    bias = operands[0] if len(operands) == 3 else None
     rows, inner, columns = *left.shape[-2:], right.shape[-1]
     if scales or left.dtype != torch.float32 or not left.is_cpu:
         return NotImplemented
