@@ -66,5 +66,20 @@ class Cards(TensorEnv):
         return noise, reward, noise["x"][:, 0] < 0.1
 
 
-for env in (TensorCounter, Twinned, NotTwinned, Cards):
+class Ageing(TensorCounter):
+    """Its reward grows with every step ever taken: in a buffer, or by torch's own generator."""
+
+    def __init__(self, random=False):
+        super().__init__()
+        self.random = random
+        self.register_buffer("steps", torch.zeros(()))
+
+    def step(self, state, action, noise):
+        state, reward, terminated = super().step(state, action, noise)
+        self.steps += torch.rand(()) if self.random else 1
+        return state, reward * self.steps, terminated
+
+
+for env in (Ageing, TensorCounter, Twinned, NotTwinned, Cards):
     gym.register(f"{env.__name__}-v0", env)
+gym.register("ByFunction-v0", lambda: TensorCounter())

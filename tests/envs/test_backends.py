@@ -50,6 +50,9 @@ def test_an_env_from_python_is_never_replaced():
         ("env.backend=envpool +env.kwargs.sutton_barto_reward=true", None, "has no setting"),
         (f"env.backend=envpool {WRAPPED}", None, "take no env.wrappers"),
         ("env.backend=envpool env.id=ALE/Pong-v5", None, "Use env=atari"),
+        ("env.backend=envpool env=atari +env.kwargs.max_episode_steps=9", None, "counts Atari's"),
+        ("env.backend=tensor env.log_info=[t]", None, "gives no info"),
+        ("env.id=tensor_toys:ByFunction-v0", None, "register the class itself"),
         ("env.backend=envpool", lambda: gym.make("CartPole-v1"), "needs an env.id"),
     ],
 )
@@ -64,6 +67,18 @@ def test_no_row_from_envpool_crosses_an_episode_boundary():
     assert tally.rows["episode/return", "episode/length"] == [(-3, 3)] * 6
     speeds = collector.rollout.batch["obs"].view(3, 3, 2, 2)[..., 1]
     assert (speeds != 0).tolist() == [[[False] * 2, [True] * 2, [True] * 2]] * 3
+
+
+@pytest.mark.parametrize("backend", ["tensor", "envpool"])
+def test_a_limit_of_minus_one_is_none(backend):
+    env = opened(f"env.backend={backend}", "env.id=Pendulum-v1", "+env.kwargs.max_episode_steps=-1")
+    assert not any(env.step([np.zeros((2, 1), np.float32)]) for _ in range(201))
+
+
+def test_a_resume_may_leave_the_twin(train, capsys):
+    run = train("loss=a2c", "env.id=tensor_toys:Twinned-v0")
+    torchpolicy.train([f"resume={run}", "total_steps=300", "env.log_info=[t]"])
+    assert result_of(run)["backend"] == "sync" and "not exact" in capsys.readouterr().out
 
 
 def test_envpool_is_seeded_by_row():

@@ -28,6 +28,9 @@ def everything(inputs):
     results += [tame @ tame.T, tame.T @ tame, tame[:, ::2] @ tame.T[:3], tame[:1].T @ tame[:1]]
     results += [y.addmm(tame.T, tame), y.addmm(tame.T, tame, beta=2), tame[None] @ tame.T[None]]
     results += [n.float().baddbmm(tame.T.expand(3, 5, 2), tame.expand(3, 2, 5).contiguous())]
+    written = torch.zeros(5)
+    results += [n.round(), written + x, torch.add(x, y, out=written)]
+    results += [torch.zeros_like(table.T).T.view(-1)]
     return {str(index): result for index, result in enumerate(results)}
 
 

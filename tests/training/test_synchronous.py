@@ -49,7 +49,7 @@ def test_awkward_minibatches_stay_finite(train, length, size, updates):
 def test_the_kl_stop_ends_the_epochs(train):
     options = "loss=ppo", "optimizer.lr=0.01", "epochs=4", "minibatch_size=256"
     free, stopped = (result_of(train(*options, f"loss.target_kl={kl}")) for kl in (100, 1e-6))
-    assert (free["updates"], stopped["updates"]) == (16, 1)
+    assert (free["updates"], stopped["updates"]) == (32, 1)
 
 
 def test_schedules_reach_the_traced_update(train):

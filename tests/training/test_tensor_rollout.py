@@ -45,7 +45,7 @@ def test_a_step_is_one_graph_in_every_mode():
 def test_an_env_that_branches_on_data_runs_eagerly(caplog):
     _, collector, tally = collect(env=partial(TensorCounter, fault="branch"))
     assert collector.rollout._stepper.mode == Mode.EAGER
-    assert "cannot be traced" in caplog.text
+    assert "Use torch.where" in caplog.text
     assert set(tally.rows["episode/return", "episode/length"]) == {(3, 3)}
 
 
@@ -60,6 +60,41 @@ def test_an_env_that_branches_on_data_runs_eagerly(caplog):
 def test_a_fault_is_named(fault, message):
     with pytest.raises(UserError, match=message):
         collect(env=partial(TensorCounter, fault=fault))
+
+
+@pytest.mark.parametrize(
+    ("method", "code", "message"),
+    [
+        ("reset", lambda _, rng, n: np.zeros((n, 1), int), "floats as its state.*\n.*in reset"),
+        ("reset", lambda _, rng, n: (np.zeros((n, 1)), {}), "reset must return an array"),
+        ("reset", torchpolicy.TensorEnv.reset, "needs a method reset"),
+        (
+            "noise",
+            lambda self, rng, n: setattr(self, "length", self.length + 1),
+            "sets self.length",
+        ),
+        ("step", lambda _, x, *rest: (x, x[:, 0] > 1, x[:, 0]), "floats as its terminated"),
+        ("step", lambda _, x, *rest: ({}, x[:, 0], x[:, 0] > 1), "NoneType as its state"),
+        ("__init__", lambda _: None, r"first call super\(\).__init__"),
+    ],
+)
+def test_a_mistake_is_refused(method, code, message):
+    class Halves(TensorCounter):
+        def step(self, state, action, noise):
+            return super().step(state + 0.5, action, noise)
+
+    with pytest.raises(UserError, match=message):
+        collect(env=type("Mistaken", (Halves,), {method: code}))
+
+
+def test_a_resume_keeps_the_envs_buffers_and_knows_torchs_generator(train, capsys):
+    options = "loss=a2c", "env.id=tensor_toys:Ageing-v0", "schedule=constant"
+    whole, half = (train(*options, f"total_steps={steps}") for steps in (256, 128))
+    torchpolicy.train([f"resume={half}", "total_steps=256"])
+    assert same(torchpolicy.load(half).get_weights(), torchpolicy.load(whole).get_weights())
+    assert "not exact" not in capsys.readouterr().out
+    torchpolicy.train([f"resume={train(*options, '+env.kwargs.random=true')}", "total_steps=300"])
+    assert "not exact" in capsys.readouterr().out
 
 
 def test_nested_spaces_and_masks_learn_record_and_clone(train, capsys):

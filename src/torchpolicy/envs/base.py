@@ -121,6 +121,7 @@ class BatchedEnv(ABC):
 
     def state(self) -> dict[str, Any]:
         return {
+            "backend": self.backend,
             "snapshot": self._snapshot(),
             "frame": self.frame,
             "rewards": self.rewards,
@@ -131,7 +132,8 @@ class BatchedEnv(ABC):
 
     def load_state(self, state: dict[str, Any]) -> bool:
         """Whether the episodes in progress came back exactly. If not, call `reset`."""
-        if not self.may_replay or state["snapshot"] is None or not self._restore(state["snapshot"]):
+        usable = state["snapshot"] is not None and state.get("backend") in (None, self.backend)
+        if not (self.may_replay and usable and self._restore(state["snapshot"])):
             return False
         shown = [name for name in self.frame if name in self.obs or name == MASK]
         if not all(np.array_equal(self.frame[name], state["frame"][name]) for name in shown):

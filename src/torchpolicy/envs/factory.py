@@ -30,6 +30,8 @@ class EnvFactory:
             if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
                 if not is_tensor_env(type(env)):
                     raise UserError(f"env= must return a Gymnasium env, not {type(env).__name__}.")
+                if not hasattr(env, "_modules"):
+                    raise UserError(f"{self.name}'s __init__ must first call super().__init__().")
                 if self.wrappers:
                     raise UserError(f"{self.name} is a tensor env, so it takes no env.wrappers.")
             for wrap in self.wrappers:
@@ -118,6 +120,11 @@ def explained(name: str) -> Iterator[None]:
                 raise missing_extra(name, extra) from error
         raise UserError(f"cannot make {name}: {error}") from error
     except TypeError as error:
+        if "must inherit from the gymnasium.Env" in str(error):
+            raise UserError(
+                f"{name}'s entry point must make a gymnasium.Env, or be a subclass of TensorEnv.\n"
+                "For a tensor env, register the class itself, and give its arguments as kwargs."
+            ) from error
         if "argument" not in str(error):
             raise
         reason = str(error).partition(" was raised from")[0]

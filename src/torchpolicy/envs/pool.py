@@ -9,10 +9,11 @@ from gymnasium.envs.registration import EnvSpec
 from torchpolicy.config.schema import EnvConfig
 from torchpolicy.envs.base import BatchedEnv, Endings
 from torchpolicy.envs.factory import arguments_of
-from torchpolicy.errors import UserError, missing_extra, suggest
+from torchpolicy.errors import UserError, missing_extra
 from torchpolicy.processes import allotted_cores
 from torchpolicy.spaces.leaves import Spaces
 
+NO_LIMIT = 2**31 - 1
 _ATARI_WRAPPERS = {
     "gymnasium.wrappers.AtariPreprocessing": {"frame_skip": "frame_skip", "noop_max": "noop_max"},
     "gymnasium.wrappers.FrameStackObservation": {"stack_size": "stack_num"},
@@ -28,21 +29,30 @@ def pool_arguments(spec: EnvSpec, config: EnvConfig) -> dict[str, Any]:
     task = spec.id.removeprefix("ALE/")
     if task not in envpool.list_all_envs():
         raise UserError(f"envpool has no {spec.id}.\nRemove env.backend=envpool.")
-    limit = arguments_of(spec, config.kwargs)["max_episode_steps"]
-    arguments = config.kwargs | ({"max_episode_steps": limit} if limit else {})
+    known, given = set(envpool.make_spec(task).config._fields), arguments_of(spec, config.kwargs)
+    limit = given.pop("max_episode_steps")
+    arguments = {k: x for k, x in given.items() if k in config.kwargs or k in known}
     if spec.namespace == "ALE":
-        arguments = _atari_arguments(spec.kwargs["repeat_action_probability"], arguments, config)
+        if limit:
+            raise UserError(
+                "max_episode_steps counts Atari's frames in Gymnasium, but its steps in envpool.\n"
+                "Remove it, or env.backend=envpool."
+            )
+        arguments = _atari_arguments(arguments, config)
     elif config.wrappers:
         raise UserError(
             "envpool's envs take no env.wrappers.\nRemove them, or env.backend=envpool."
         )
-    known = envpool.make_spec(task).config._fields
+    else:
+        arguments["max_episode_steps"] = NO_LIMIT if limit in (None, -1) else limit
     for name in arguments.keys() - known:
-        raise UserError(f"envpool's {task} has no setting {name}.\n{suggest(name, known)}")
+        raise UserError(
+            f"envpool's {task} has no setting {name}.\nRemove it, or env.backend=envpool."
+        )
     return {"task_id": task, **arguments}
 
 
-def _atari_arguments(sticky: float, given: dict[str, Any], config: EnvConfig) -> dict[str, Any]:
+def _atari_arguments(given: dict[str, Any], config: EnvConfig) -> dict[str, Any]:
     wrappers = {each.target: each.options for each in config.wrappers}
     usual = list(wrappers) == list(_ATARI_WRAPPERS) and given.pop("frameskip", None) == 1
     if not usual or any(wrappers[k].keys() - names.keys() for k, names in _ATARI_WRAPPERS.items()):
@@ -51,7 +61,7 @@ def _atari_arguments(sticky: float, given: dict[str, Any], config: EnvConfig) ->
             "Use env=atari with its own wrappers, or remove env.backend=envpool."
         )
     options = {_ATARI_WRAPPERS[k][name]: x for k in wrappers for name, x in wrappers[k].items()}
-    return {"use_fire_reset": False, "repeat_action_probability": sticky, **options, **given}
+    return {"use_fire_reset": False, **options, **given}
 
 
 class PoolEnvs(BatchedEnv):

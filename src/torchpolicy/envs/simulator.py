@@ -27,9 +27,9 @@ class Simulator(nn.Module):
 
     anchor: Tensor  # shows the device, also where the env has no tensors of its own
 
-    def __init__(self, env: TensorEnv, name: str, use_masks: bool) -> None:
+    def __init__(self, env: TensorEnv, name: str, use_masks: bool, traced: bool) -> None:
         super().__init__()
-        self.env, self.name = env, name
+        self.env, self.name, self._traced = env, name, traced
         self.register_buffer("anchor", next(env.buffers(), torch.empty(0)).new_empty(0))
         for kind in ("observation_space", "action_space"):
             if not hasattr(env, kind):
@@ -48,15 +48,26 @@ class Simulator(nn.Module):
         return self.anchor.device
 
     def first_states(self, rng: np.random.Generator, count: int, prefix: str = STATE) -> Arrays:
-        return self._arrays("reset", prefix, self.env.reset(rng, count), count)
+        return self._arrays("reset", prefix, rng, count)
 
     def draw(self, rng: np.random.Generator, count: int) -> Arrays:
         """For `count` steps: their noise, and the start that follows each if it ends an episode."""
-        noise = self._arrays("noise", NOISE, self.env.noise(rng, count), count)
-        return noise | self.first_states(rng, count, START)
+        return self._arrays("noise", NOISE, rng, count) | self.first_states(rng, count, START)
 
-    def _arrays(self, method: str, prefix: str, values: Any, count: int) -> Arrays:
-        arrays = {name: np.asarray(value) for name, value in _named(prefix, values).items()}
+    def _attributes(self) -> dict[str, Any]:
+        return vars(self.env) | self.env._buffers
+
+    def _arrays(self, method: str, prefix: str, rng: np.random.Generator, count: int) -> Arrays:
+        before = self._attributes()
+        values = getattr(self.env, method)(rng, count)
+        for name, value in self._attributes().items():
+            if self._traced and before.get(name, value) is not value:
+                raise UserError(
+                    f"{self.name}'s {method} sets self.{name}, but a traced step would keep the "
+                    "first value.\nReturn it as state or noise, or change a buffer in place."
+                )
+        named = _named(prefix, None if isinstance(values, tuple) and method == "reset" else values)
+        arrays = {name: np.asarray(value) for name, value in named.items()}
         if any(x.shape[:1] != (count,) or x.dtype.kind not in "biuf" for x in arrays.values()) or (
             method == "reset" and not arrays
         ):
@@ -78,17 +89,20 @@ class Simulator(nn.Module):
         state, reward, terminated = outcome
         reward = self._like("reward", reward, age.shape, torch.float64)
         terminated = self._like("terminated", terminated, age.shape, torch.bool)
+        starts = {k: inputs[START + k.removeprefix(STATE)] for k in inputs if k.startswith(STATE)}
+        named = _named(STATE, state)
+        reached = {
+            name: self._like(name.removeprefix("env_"), named.get(name), start.shape, start.dtype)
+            for name, start in starts.items()
+        }
+        state = _nested(STATE, reached)
         truncated = self._like("truncated", self.env.truncated(state, age), age.shape, torch.bool)
         ended, total = terminated | truncated, inputs["total_reward"] + reward
         final = self._observe(state, len(age)) | {"age": age, "total_reward": total}
-
-        following, reached = {}, _named(STATE, state)
-        for name in (name for name in inputs if name.startswith(STATE)):
-            start = inputs[START + name.removeprefix(STATE)]
-            value = self._like(
-                name.removeprefix("env_"), reached.get(name), start.shape, start.dtype
-            )
-            following[name] = torch.where(ended.view(-1, *[1] * (start.ndim - 1)), start, value)
+        following = {
+            name: torch.where(ended.view(-1, *[1] * (start.ndim - 1)), start, reached[name])
+            for name, start in starts.items()
+        }
         return {
             **following,
             **self.frame(following),
@@ -129,6 +143,12 @@ class Simulator(nn.Module):
             raise UserError(
                 f"{self.name} returned {got} as its {what}.\n"
                 f"For these {shape[0]} envs, return a tensor of shape {tuple(shape)}."
+            )
+        if value.is_floating_point() and not dtype.is_floating_point:
+            other = ", or start it as floats in reset" * what.startswith("state")
+            raise UserError(
+                f"{self.name} returned floats as its {what}, which has the type {dtype}.\n"
+                f"Return that type{other}."
             )
         return value.reshape(shape).to(dtype)
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from gymnasium.vector import VectorEnv
 
@@ -127,10 +127,16 @@ class EnvSource:
         if kind is not None and not is_tensor_env(kind):
             raise UserError(f"{spec.id}'s tensor_twin must be a subclass of torchpolicy.TensorEnv.")
         arguments = (spec.kwargs | config.kwargs).keys() - {"max_episode_steps"}
-        return kind if kind and arguments <= inspect.signature(kind).parameters.keys() else None
+        try:
+            inspect.signature(kind).bind(**dict.fromkeys(arguments))
+        except TypeError:  # also if there is none
+            return None
+        return cast(type[TensorEnv], kind)
 
     def _batch_of(self, env: TensorEnv, count: int, seed_of: Seeds) -> TensorEnvs:
         name = self.config.id or type(env).__name__
+        if self.config.log_info:
+            raise UserError(f"{name} in tensors gives no info. Remove env.log_info.")
         batch = TensorEnvs(name, env, count, self.config.action_masks, self._mode)
         batch.reset([seed_of(0)])
         return batch

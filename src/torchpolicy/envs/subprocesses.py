@@ -105,7 +105,9 @@ def _serve(
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     seed_globals(seed)
     if not isinstance(single := make(), gymnasium.Env):
-        raise UserError("env.backend=async needs single envs, not a vector env. Remove it.")
+        raise UserError(
+            "env.backend=async needs single envs, not a vector or tensor env. Remove it."
+        )
     env = SyncEnvs(name, [single], [seed], use_masks, dear_steps)
     shown = [key for key in env.frame if key in env.obs or key == MASK]
     try:

@@ -23,7 +23,7 @@ class TensorEnvs(BatchedEnv):
 
     def __init__(self, name: str, env: TensorEnv, count: int, use_masks: bool, mode: Mode) -> None:
         """`mode` is the fastest that the env's code allows. Call `reset` next."""
-        self.simulator, self.mode = Simulator(env, name, use_masks), mode
+        self.simulator, self.mode = Simulator(env, name, use_masks, mode > Mode.EAGER), mode
         super().__init__(name, self.simulator.spaces, count, use_masks)
         self.rng = np.random.default_rng(0)
         self._states = self.simulator.first_states(self.rng, count)
@@ -82,15 +82,16 @@ class TensorEnvs(BatchedEnv):
         self._steps = first + length
 
     def _snapshot(self) -> Any:
-        arrays = self.carried | self.frame | {"rewards": self.rewards}
+        arrays = as_tensors(self.carried | self.frame | {"rewards": self.rewards})
+        arrays |= self.simulator.env.state_dict(prefix="buffer.")
         return {"arrays": arrays, "rng": self.rng.bit_generator.state}
 
     def _restore(self, snapshot: Any) -> bool:
-        for name, array in self._snapshot()["arrays"].items():
+        for name, tensor in self._snapshot()["arrays"].items():
             saved = snapshot.get("arrays", {}).get(name)
-            if saved is None or saved.shape != array.shape:  # from another env or backend
+            if saved is None or saved.shape != tensor.shape:  # the env's code has changed
                 return False
-            array[...] = saved
+            tensor.copy_(torch.tensor(saved))
         self.rng.bit_generator.state = snapshot["rng"]
         return True
 

@@ -7,6 +7,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from torchpolicy.errors import UserError
+
 
 class TensorEnv(nn.Module):
     """A batch of envs as functions of their state: a tensor, or a dict of them, with one row each.
@@ -21,9 +23,12 @@ class TensorEnv(nn.Module):
     float_type: type | None = np.float32  # of states and noise; None keeps each array's own
     pays_from = 8  # with fewer envs, `env.backend=auto` keeps to the Gymnasium env whose twin it is
 
+    def __init__(self) -> None:  # so that its signature takes no arguments, unlike a module's
+        super().__init__()
+
     def reset(self, rng: np.random.Generator, count: int) -> Any:
         """The first states of `count` episodes, as arrays."""
-        raise NotImplementedError(f"{type(self).__name__} needs `reset`")
+        raise UserError(f"{type(self).__name__} needs a method reset(rng, count).")
 
     def noise(self, rng: np.random.Generator, count: int) -> Any:
         """All the randomness of `count` steps: an array, a dict of them, or None."""
@@ -31,7 +36,7 @@ class TensorEnv(nn.Module):
 
     def step(self, state: Any, action: Any, noise: Any) -> tuple[Any, Tensor, Tensor]:
         """The next state, the reward, [B], and whether the episode has terminated, [B]."""
-        raise NotImplementedError(f"{type(self).__name__} needs `step`")
+        raise UserError(f"{type(self).__name__} needs a method step(state, action, noise).")
 
     def observe(self, state: Any) -> Any:
         """Nested like the observation space."""

@@ -11,6 +11,7 @@ from torchpolicy.fastpath.numpy_kernels import Step, in_numpy
 
 Call = tuple[Any, ...]  # an operator, its arguments, its keywords and its result
 
+# The only ones that an `exact` replay leaves to NumPy: the others may round in another way.
 _SAME_BITS = ("add", "sub", "mul", "neg", "clamp", "argmax", "clone", "_to_copy", "cat")
 _ACTIVATIONS = ("elu", "silu", "softplus")
 _ARITHMETIC = ("add", "sub", "mul", "div", "add_")

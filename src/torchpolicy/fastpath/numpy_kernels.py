@@ -44,27 +44,29 @@ def in_numpy(name: str, args: Any, kwargs: Any, result: Tensor) -> list[Step] | 
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         return None if kwargs else _product(result, *reversed(operands))
     if name == "index_copy_" and args[1] == 0 and args[2].numel() == 1:
-        return [partial(_put_row, *map(_shaped, operands))]
+        return [partial(_put_row, *map(_array, operands))]
     # Torch's tanh is ten times as slow at any size.
     if result.numel() >= PARALLEL and name != "tanh":
         return None
     if name == "index_select" and all(x.ndim and x.is_contiguous() for x in operands):
-        return [partial(_shaped(args[0]).take, _shaped(args[2]), args[1], _shaped(result))]
+        return [partial(_array(args[0]).take, _array(args[2]), args[1], _array(result))]
     if name in ("clone", "_to_copy", "copy_") and operands[-1].numel() == result.numel():
-        return [partial(np.copyto, _array(result), _array(operands[-1]), "unsafe")]
+        return [partial(np.copyto, _squeezed(result), _squeezed(operands[-1]), "unsafe")]
     # NumPy has other rules than torch for mixed types, so it gets none.
     first = operands[0]
     if kwargs or any(x.dtype != first.dtype for x in operands):
         return None
     if name == "argmax" and len(args) == 2 and first.is_contiguous():
-        return [partial(_shaped(first).argmax, args[1], _shaped(result))]
+        return [partial(_array(first).argmax, args[1], _array(result))]
     if result.dtype != (torch.bool if name in _COMPARISONS else first.dtype):
         return None
     if name == "cat":
-        return [partial(np.concatenate, [*map(_shaped, operands)], *args[1:], out=_shaped(result))]
+        return [partial(np.concatenate, [*map(_array, operands)], *args[1:], out=_array(result))]
     if name == "stack" and len(operands) <= 8:
         slices = zip(result.unbind(*args[1:]), operands, strict=True)
-        return [partial(np.copyto, _array(target), _array(source)) for target, source in slices]
+        return [
+            partial(np.copyto, _squeezed(target), _squeezed(source)) for target, source in slices
+        ]
     if name in ("sum", "mean"):
         return _reduction(name, first, args[1] if args[1:] else None, result)
     return _elementwise(name, args, result)
@@ -78,17 +80,17 @@ def _product(result: Tensor, right: Tensor, left: Tensor, bias: Any = None) -> l
         return None
     if bias is not None and inner < 32 and result.numel() > 1024:  # the bias would cost the most
         return None
-    out = _shaped(result)
-    steps: list[Step] = [partial(np.matmul, _shaped(left), _shaped(right), out)]
-    return steps if bias is None else [*steps, partial(np.add, out, _shaped(bias), out)]
+    out = _array(result)
+    steps: list[Step] = [partial(np.matmul, _array(left), _array(right), out)]
+    return steps if bias is None else [*steps, partial(np.add, out, _array(bias), out)]
 
 
 def _reduction(name: str, source: Tensor, axes: Any, result: Tensor) -> list[Step] | None:
     # Along short rows, NumPy pays for each of them.
     if not source.is_contiguous() or source.numel() > (4096 if result.numel() == 1 else 256):
         return None
-    values, axes = _shaped(source), tuple(axes) if axes and source.ndim else None
-    out = _shaped(result).reshape(np.zeros(values.shape).sum(axes).shape)
+    values, axes = _array(source), tuple(axes) if axes and source.ndim else None
+    out = _array(result).reshape(np.zeros(values.shape).sum(axes).shape)
     total = partial(np.add.reduce, values, axes, None, out)
     count = np.array(source.numel() // result.numel(), out.dtype)
     return [total] if name == "sum" else [total, partial(np.divide, out, count, out)]
@@ -102,10 +104,12 @@ def _elementwise(name: str, args: Any, result: Tensor) -> list[Step] | None:
     # Broadcasting is no quicker there.
     if any(isinstance(x, Tensor) and x.numel() not in (1, result.numel()) for x in args):
         return None
+    if name == "round" and not first.is_floating_point():
+        name, args = "mul", (first, 1)
     if name == "pow" and not isinstance(args[1], Tensor) and args[1] in (1, 2):
         name, args = "mul", (first, first if args[1] == 2 else 1)
-    out, dtype = _array(result), _array(first).dtype
-    values = [_array(x) if isinstance(x, Tensor) else _constant(x, dtype) for x in args]
+    out, dtype = _squeezed(result), _squeezed(first).dtype
+    values = [_squeezed(x) if isinstance(x, Tensor) else _constant(x, dtype) for x in args]
     calls = _ufunc_calls(name, values, out)
     # A keyword costs more, but these two take their output in no other way.
     return [partial(f, *x, out=out) if f in _BOUNDS else partial(f, *x, out) for f, *x in calls]
@@ -130,12 +134,12 @@ def _put_row(table: np.ndarray, index: np.ndarray, row: np.ndarray) -> None:
     table[index.item()] = row[0]
 
 
-def _shaped(tensor: Tensor) -> np.ndarray:
+def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().numpy()
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return _shaped(tensor).squeeze()
+def _squeezed(tensor: Tensor) -> np.ndarray:
+    return _array(tensor).squeeze()
 
 
 def _constant(number: float | None, dtype: np.dtype) -> np.ndarray | None:

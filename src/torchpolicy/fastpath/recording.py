@@ -66,4 +66,4 @@ class _Recorder(TorchDispatchMode):
 
 
 def _outline(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -50,7 +50,7 @@ def replay(trace: Trace, exact: bool) -> tuple[Step, list[Tensor]]:
             calls.append((node.target, args, kwargs, values[node]))
 
     changing = storages([values[node] for node in values if node.op != "call_function"])
-    changing |= storages([args[0] for op, args, _, _ in calls if mutates(op)])
+    changing |= storages([kw.get("out", args[0]) for op, args, kw, _ in calls if mutates(op)])
     repeated = []
     for call in calls:
         op, args, kwargs, result = call

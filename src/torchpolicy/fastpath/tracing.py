@@ -80,7 +80,9 @@ def _trace_warily(
             for child, saved in attributes:  # so that no fake tensor stays behind
                 vars(child).clear()
                 vars(child).update(saved)
-            raise UntraceableError(first_line(error)) from error
+            branches = "data-dependent expression" in (reason := first_line(error))
+            hint = "it reads a tensor's value. Use torch.where in place of `if`."
+            raise UntraceableError(hint if branches else reason) from error
     return graph, arguments
 
 
@@ -102,8 +104,7 @@ def _pruned(graph: fx.GraphModule, arguments: list[Tensor]) -> Trace:
     """Drops what no output needs, such as the critic when acting."""
     for node in graph.graph.nodes:
         # These take only a shape from their first argument, so they are constants.
-        if node.target in _FILLS:
-            like = node.meta["val"]
+        if node.target in _FILLS and (like := node.meta["val"]).is_contiguous():
             node.target, node.args = aten.full.default, (list(like.shape), _FILLS[node.target])
             node.kwargs = {"dtype": like.dtype, "device": "cpu" if like.is_meta else like.device}
     graph.graph.eliminate_dead_code(_has_effect)

@@ -27,7 +27,9 @@ class Camera:
             os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
         name = source.factory.name
-        refusal = UserError(f"{name} cannot be filmed: it must take render_mode='rgb_array'.")
+        refusal = UserError(
+            f"{name} cannot be filmed: that needs a Gymnasium env with render_mode='rgb_array'."
+        )
         try:
             self._env = source.factory(**({"render_mode": "rgb_array"} if source.config.id else {}))
         except UserError as error:

@@ -39,7 +39,10 @@ class TensorRollout(Rollout):
         rng = np.random.default_rng(0)
         drawn = moved(as_tensors(self._draw(rng, rng, env.num_envs)), device)
         self._drawn = list(drawn)
+        torch_rng = torch.get_rng_state()
         columns, _ = self._transition({k: x.clone() for k, x in saved.items()} | drawn)
+        # Evaluation would draw from the same generator, so a resume cannot count on it.
+        env.may_replay = torch_rng.equal(torch.get_rng_state())
         super().__init__(policy, env, self._wiring, columns | drawn, seed, mode, ranks)
         for name, tensor in drawn.items():  # legal values, for the trial runs
             self._buffers[name][:] = tensor
