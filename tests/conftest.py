@@ -1,5 +1,6 @@
 import itertools
 import logging
+import multiprocessing
 import os
 
 import numpy as np
@@ -8,11 +9,14 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torchpolicy
-from torchpolicy.processes import collect_garbage_rarely
+from torchpolicy import processes
 
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "SDL_VIDEODRIVER": "dummy"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # dozens of processes would each compile the source
-collect_garbage_rarely()
+processes.collect_garbage_rarely()
+# Or each of a hundred workers would import torch. Tests that start a command still spawn theirs.
+processes.CONTEXT = multiprocessing.get_context("forkserver")
+processes.CONTEXT.set_forkserver_preload(["torchpolicy.training.asynchronous"])
 torch.set_num_threads(1)
 logging.getLogger("torch.__trace").disabled = True  # pytest would record each traced tensor
 settings.register_profile(

@@ -1,3 +1,5 @@
+import re
+
 import gymnasium as gym
 import numpy as np
 import psutil
@@ -32,8 +34,9 @@ def test_a_failed_process_is_reported(train, tmp_path, overrides, fault, cause):
     env = "env.id=toys:Faulty-v0", f"+env.kwargs.fault={fault}", "+env.kwargs.at=200"
     with pytest.raises(UserError, match=cause):
         train(*env, *overrides, "env.num_envs=2", "total_steps=100000", "compile=false")
-    children = [child.cmdline() for child in psutil.Process().children(recursive=True)]
-    assert [words for words in children if "resource_tracker" not in str(words)] == []
+    for child in psutil.Process().children():  # the workers would be the fork server's children
+        assert re.search("resource_tracker|forkserver", str(child.cmdline()))
+        assert child.children() == []
     assert torchpolicy.load(tmp_path / "run0").compute_actions([[0]])[0].shape == (1,)
     if "loss=a3c" in overrides:
         assert result_of(tmp_path / "run0")["env_steps"] > 0
