@@ -91,7 +91,7 @@ def iterate(work: Workload, run: tuple, key) -> tuple:
     keys = jax.random.split(playing, work.rollout_length)
     envs, steps = jax.lax.scan(partial(play, learner[0]), envs, keys)
     _, bootstrap = judge(learner[0], envs["obs"])
-    steps["target"] = jax.lax.scan(lambda_return, bootstrap, steps, reverse=True, unroll=True)[1]
+    steps["target"] = jax.lax.scan(lambda_return, bootstrap, steps, reverse=True)[1]
     batch = {name: jax.lax.collapse(x, 0, 2) for name, x in steps.items()}
     orders = [
         jax.random.permutation(k, work.rollout_size)
@@ -110,11 +110,12 @@ def train(name: str, steps: str) -> dict:
     keys = jax.random.split(rest, int(steps) // work.rollout_size)
     arguments = ((weights, OPTIMIZER.init(weights)), envs), keys
     program = jax.jit(partial(jax.lax.scan, partial(iterate, work))).lower(*arguments).compile()
+    jax.block_until_ready(program(*arguments))  # the first call is slower
     began = time.perf_counter()
     endings = program(*arguments)[1].block_until_ready()
     return {
         "steps_per_second": len(keys) * work.rollout_size / (time.perf_counter() - began),
-        "episode_length": 1 / endings[-10:].mean().item(),  # shows that it learns
+        "episode_length": 1 / endings[len(endings) // 2 :].mean().item(),  # shows that it learns
         "device": jax.default_backend(),
     }
 
