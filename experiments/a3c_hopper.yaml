@@ -7,9 +7,10 @@ env:
 total_steps: 1_000_000
 loss:
   gamma: 0.995  # far enough ahead to see a fall coming
+  gae_lambda: 0.98  # with one update a rollout, the critic lags
   normalize_advantages: true
 model:
   init_log_std: -0.5
-rollout_length: 64
+rollout_length: 128
 optimizer:
-  lr: 1e-3
+  lr: 1.5e-3

@@ -4,12 +4,12 @@ defaults:
 name: ppo_halfcheetah
 env:
   id: HalfCheetah-v5
-  num_envs: 2
+  num_envs: 4
 total_steps: 1_000_000
 loss:
-  gamma: 0.98
+  gamma: [[300_000, 0.98], [600_000, 0.99]]  # once it is fast, it must see a tumble coming
   # Low from the start, or with more noise, it often flips over and runs on its back.
-  gae_lambda: [[150_000, 0.97], [400_000, 0.92]]
+  gae_lambda: [[150_000, 0.97], [400_000, 0.9]]
 model:
   hidden: [256, 256]
   activation: relu
@@ -17,4 +17,4 @@ model:
 rollout_length: 512
 minibatch_size: 256
 optimizer:
-  lr: 2e-4
+  lr: 2.5e-4
