@@ -8,18 +8,17 @@ from statistics import mean
 
 import gymnasium as gym
 import numpy as np
-from launch import evaluated, measured, ours, peer, side_by_side
+from launch import QUICK_PPO, evaluated, measured, ours, peer, side_by_side
 from tables import header, over_seeds, rate, row, spread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 THOROUGH = ("eval.every=0", "eval.episodes=50", "threads=1")
-TEACHER = "loss=ppo rollout_length=128 optimizer.lr=5e-4"  # quick to learn, in short runs
 # For each env: how many seeds to clone with, and how its expert is trained.
 EXPERTS = {
-    "CartPole-v1": (5, f"{TEACHER} total_steps=50000"),
+    "CartPole-v1": (5, f"{QUICK_PPO} total_steps=50000"),
     "Pendulum-v1": (5, "experiment=ppo_pendulum"),
-    "Hopper-v5": (3, f"{TEACHER} env.id=Hopper-v5 total_steps=300000"),
-    "HalfCheetah-v5": (3, f"{TEACHER} env.id=HalfCheetah-v5 total_steps=300000"),
+    "Hopper-v5": (3, f"{QUICK_PPO} env.id=Hopper-v5 total_steps=300000"),
+    "HalfCheetah-v5": (3, f"{QUICK_PPO} env.id=HalfCheetah-v5 total_steps=300000"),
 }
 
 
@@ -108,13 +107,13 @@ def fine_tuning(options: argparse.Namespace) -> None:
     header("Seed", "Clone", "Lowest", "Final", "From scratch", "Lowest trial")
     with tempfile.TemporaryDirectory() as name:
         _, source = demonstrations(
-            folder := Path(name), f"{TEACHER} env.id=Hopper-v5 total_steps=60000"
+            folder := Path(name), f"{QUICK_PPO} env.id=Hopper-v5 total_steps=60000"
         )
 
         def measure(seed: int) -> tuple:
             common = f"seed={seed}", "threads=1"
             clone = ours("loss=bc", source, *common, keep=folder / f"clone{seed}")
-            common += "loss=ppo", "total_steps=200000"
+            common += *QUICK_PPO.split(), "total_steps=200000"
             start = f"init_from={folder}/clone{seed}", "eval.every=10000"
             ours(*common, *start, keep=folder / f"tuned{seed}")
             events = EventAccumulator(str(folder / f"tuned{seed}")).Reload()

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from launch import ROOT, UNEVALUATED, measured, ours
+from launch import QUICK_PPO, ROOT, UNEVALUATED, measured, ours
 from tables import header, rate, row, spread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -40,7 +40,7 @@ def sweep(options: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as folder:
             jobs = (
                 "-m",
-                "loss=ppo",
+                *QUICK_PPO.split(),
                 "total_steps=50000",
                 "seed=range(8)",
                 f"hydra.sweep.dir={folder}",
@@ -51,14 +51,14 @@ def sweep(options: argparse.Namespace) -> None:
 
 
 def engines(options: argparse.Namespace) -> None:
-    """CartPole with each loss's defaults, traced. All runs stay in a network with no way out."""
+    """CartPole, traced. All runs stay in a network with no way out."""
     header("Run", "Steps a second", "Microseconds an update", "Of them, in the all-reduce")
     torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
     runs = {
         "A3C, 2 workers, local": [*TRAIN, "total_steps=200000"],
         "A3C, 2 workers, Ray": [*TRAIN, "total_steps=100000", "engine=ray"],
-        "PPO, 1 process": [*TRAIN, "loss=ppo", "total_steps=50000"],
-        "PPO, 2 ranks": [*torchrun, *TRAIN, "loss=ppo", "total_steps=100000"],
+        "PPO, 1 process": [*TRAIN, *QUICK_PPO.split(), "total_steps=50000"],
+        "PPO, 2 ranks": [*torchrun, *TRAIN, *QUICK_PPO.split(), "total_steps=100000"],
     }
     for name, arguments in runs.items():
         with tempfile.TemporaryDirectory() as home:

@@ -13,7 +13,7 @@ from torchpolicy.policy import TorchPolicy
 from torchpolicy.processes import allotted_cores
 from torchpolicy.ranks import Ranks
 
-# A run this long takes SB3 over half a minute, so compiling pays even with an empty cache.
+# A run this long takes SB3 longer than it takes us to compile with an empty cache, and train.
 UPDATES_WORTH_COMPILING = 12_000
 MULTIPLICATIONS_WORTH_THREADS = 100_000_000  # in the forward pass of one update
 MULTIPLICATIONS_WORTH_A_GPU = 200_000_000  # where a core takes some 15 ms for the update
