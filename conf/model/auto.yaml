@@ -3,6 +3,7 @@ encoder: auto       # a CNN for each image; every other observation is flattened
 hidden: [64, 64]    # of the actor, and of the critic
 activation: tanh    # tanh, relu, elu or silu
 normalize_observations: true
+normalize_images: true  # those whose bounds are not a picture's, which lie within -1 and 255
 normalize_values: true
 prev_action: false  # the previous action as an input
 prev_reward: false

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from torchpolicy.config.schema import Config
-from torchpolicy.config.targets import check_arguments, is_built_in, locate
+from torchpolicy.config.targets import check_arguments, locate
 from torchpolicy.devices import moved
 from torchpolicy.errors import UserError
 from torchpolicy.models import Model
@@ -31,7 +31,6 @@ class Network(nn.Module):
     def __init__(self, env: Spaces, config: Config) -> None:
         super().__init__()
         self.config = settings = config.model
-        self.calls_users_code = not is_built_in(config.loss)
         self.obs, self.actions = Leaves("obs", env.observation), Leaves("action", env.action)
         self.masks = MaskLayout(env.observation, env.action)
         if not config.env.action_masks:
@@ -49,7 +48,8 @@ class Network(nn.Module):
                 "Use model=auto."
             )
         self.previous_action = PreviousAction(env.action) if settings.prev_action else None
-        self.value_normalizer = Normalizer(1)  # stays the identity unless it is merged into
+        # It stays the identity unless it is merged into.
+        self.value_normalizer = Normalizer(1, constant_gain=1e4)
         # Those that go on learning. A clone keeps its own, or its actions would shift with them.
         keeps_statistics = config.fine_tune is not None
         self.normalizers = {

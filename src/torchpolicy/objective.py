@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchpolicy.config.schema import LossConfig
-from torchpolicy.config.targets import locate
+from torchpolicy.config.targets import is_built_in, locate
 from torchpolicy.devices import moved
 from torchpolicy.errors import UserError
 from torchpolicy.losses.policy_gradient import Loss, Output
@@ -31,6 +31,7 @@ class Objective:
     def __init__(self, network: Network, config: LossConfig) -> None:
         self._network, self._config = network, config
         self._points = config.coefficients
+        self.calls_users_code = not is_built_in(config)
         self.statistics: tuple[str, ...] = ()  # the tags of the `statistics` output
 
     @cached_property
@@ -79,7 +80,7 @@ class Objective:
             batch["returns"] = normalizer(batch["returns"])
         if "advantage_moments" in whole:
             mean, std = whole["advantage_moments"].unbind()
-            batch["advantages"] = (batch["advantages"] - mean) / (std + 1e-8)
+            batch["advantages"] = (batch["advantages"] - mean) / (std + 1e-8 / normalizer.scale)
             arguments["normalize_advantages"] = False
         elif "advantages" in batch:
             batch["advantages"] = batch["advantages"] * normalizer.scale

@@ -146,7 +146,7 @@ class TorchPolicy:
         inputs = self._reader.for_learning(batch)
         inputs["coefficients"] = self.objective.coefficient_array(timestep)
         with self._lock:
-            self._follow_frozen_parameters()
+            self._follow_parameters()
             outputs = self._gradients(inputs)
             gradients = self.updater.split(torch.from_numpy(outputs["gradient"]))
         statistics = zip(self.objective.statistics, outputs["statistics"].tolist(), strict=True)
@@ -155,7 +155,7 @@ class TorchPolicy:
     def apply_gradients(self, gradients: Sequence[Any], timestep: int = 0) -> Statistics:
         """Clips the gradients and takes one optimizer step, with the schedule at `timestep`."""
         with self._lock:
-            self._follow_frozen_parameters()
+            self._follow_parameters()
             parameters = self.updater.parameters
             if len(gradients) != len(parameters):
                 raise UserError(f"got {len(gradients)} gradients for {len(parameters)} variables.")
@@ -169,10 +169,11 @@ class TorchPolicy:
             gradients, statistics = self.compute_gradients(batch, timestep)
             return statistics | self.apply_gradients(gradients, timestep)
 
-    def _follow_frozen_parameters(self) -> None:
-        trainable = [name for name, p in self.model.named_parameters() if p.requires_grad]
-        if trainable != list(self.updater.parameters):
+    def _follow_parameters(self) -> None:
+        trainable = [id(p) for p in self.model.parameters() if p.requires_grad]
+        if trainable != [*map(id, self.updater.parameters.values())]:
             self._flatten_parameters()
+        self.updater.follow_parameters()
 
     def get_weights(self) -> Arrays:
         """Parameters, buffers and normaliser statistics, by name."""
@@ -226,7 +227,7 @@ class TorchPolicy:
         policy.set_weights(state["weights"])
         for name, parameter in policy.model.named_parameters():
             parameter.requires_grad_(name in state["trainable"])
-        policy._follow_frozen_parameters()
+        policy._follow_parameters()
         policy.updater.load_state(state["optimizer"])
         return policy
 

@@ -47,9 +47,17 @@ class Updater:
     def link_parameters(self) -> None:
         for name, view in self.split(self.flat).items():
             self.parameters[name].data = view
+        self._addresses = [*map(Tensor.data_ptr, self.parameters.values())]
+
+    def follow_parameters(self) -> None:
+        """Takes back those that were given other memory, as `vector_to_parameters` does."""
+        if self._addresses != [*map(Tensor.data_ptr, self.parameters.values())]:
+            self.flat.copy_(torch.cat([p.detach().reshape(-1) for p in self.parameters.values()]))
+            self.link_parameters()
 
     def apply(self, gradient: Tensor, timestep: int) -> float:
         """Returns the gradient's norm before clipping."""
+        self.follow_parameters()
         self._gradient.copy_(gradient)
         if self._hooks is not None:
             self._hooks.process_gradients(dict(self._gradients))

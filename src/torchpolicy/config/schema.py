@@ -112,6 +112,7 @@ class ModelConfig(Target):
     hidden: list[Width] = [64, 64]
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
     normalize_observations: bool = True
+    normalize_images: bool = True
     normalize_values: bool = True
     prev_action: bool = False
     prev_reward: bool = False

@@ -18,7 +18,8 @@ def capture(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
     # Libraries set themselves up in a first run, which must be on a stream of its own.
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.no_grad():
+    # A capture that fails would leave its own stream as the current one.
+    with torch.no_grad(), torch.cuda.stream(torch.cuda.current_stream()):
         with torch.cuda.stream(stream):
             run()
         torch.cuda.current_stream().wait_stream(stream)

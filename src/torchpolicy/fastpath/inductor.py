@@ -2,11 +2,14 @@
 
 import copy
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 from torch import Tensor, fx
 
 from torchpolicy.fastpath import libraries
@@ -37,15 +40,34 @@ def build(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
     for node in graph.nodes:
         node.meta.clear()  # or Inductor would go by these rather than by the real arguments
     module = fx.GraphModule(trace.graph, graph)
-    link = libraries.link_for(module, arguments, _OPTIONS)
-    if not link.exists():
-        wrapped, bare = _compile(module, arguments)
-        if bare is None or graph.find_nodes(op="get_attr"):  # it holds tensors of its own
-            return lambda: wrapped(*arguments)
-        libraries.keep(link, bare)
+    path = libraries.path_for(module, arguments, _OPTIONS)
+    if not libraries.is_whole(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):  # other processes may want the same one
+            if not libraries.is_whole(path):
+                with _empty_cache(path.with_suffix("")):
+                    wrapped, bare = _compile(module, arguments)
+                    if bare is None:
+                        return lambda: wrapped(*arguments)
+                    libraries.keep(path, bare)
     # Not through Inductor's wrappers, whose bookkeeping costs more than a small graph does.
-    entry, handles = libraries.load(link), torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
+    entry, handles = libraries.load(path), torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
     return lambda: entry(handles(arguments))
+
+
+@contextmanager
+def _empty_cache(folder: Path) -> Iterator[None]:
+    """So that Inductor finds nothing that a killed build has left."""
+    from torch._inductor.utils import fresh_cache
+
+    folder.mkdir(exist_ok=True)
+    cache = ExitStack()  # closed by hand, since Inductor would log any exception that it saw
+    try:
+        cache.enter_context(fresh_cache(dir=str(folder), delete=False))
+        yield
+    finally:
+        cache.close()
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _compile(module: fx.GraphModule, arguments: list[Tensor]) -> tuple[Any, Any]:
@@ -60,7 +82,7 @@ def _compile(module: fx.GraphModule, arguments: list[Tensor]) -> tuple[Any, Any]
         built.append((compile_fx_inner(module, inputs, **options), len(inputs)))
         return built[-1][0]
 
-    # Autograd's cache would bypass `remember`; Inductor's own cache still applies.
+    # Autograd's cache would bypass `remember`.
     with torch.no_grad(), functorch_config.patch(enable_autograd_cache=False), _onednn_as_it_is():
         wrapped = compile_fx(module, arguments, remember, config_patches=dict(_OPTIONS))
     (inner, inputs), *others = built

@@ -21,7 +21,7 @@ def steps_for(call: Call, exact: bool) -> list[Step]:
     op, args, kwargs, result = call
     name = op.overloadpacket.__name__
     if isinstance(result, Tensor) and not is_random(op):
-        may_differ = exact and name not in _SAME_BITS
+        may_differ = exact and name.removesuffix("_") not in _SAME_BITS
         if steps := None if may_differ else in_numpy(name, args, kwargs, result):
             return steps
         if step := _in_torch(op, name, args, kwargs, result):

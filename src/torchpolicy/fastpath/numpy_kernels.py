@@ -104,7 +104,7 @@ def _elementwise(name: str, args: Any, result: Tensor) -> list[Step] | None:
     # Broadcasting is no quicker there.
     if any(isinstance(x, Tensor) and x.numel() not in (1, result.numel()) for x in args):
         return None
-    if name == "round" and not first.is_floating_point():
+    if name in ("round", "round_") and not first.is_floating_point():
         name, args = "mul", (first, 1)
     if name == "pow" and not isinstance(args[1], Tensor) and args[1] in (1, 2):
         name, args = "mul", (first, first if args[1] == 2 else 1)
@@ -120,7 +120,7 @@ def _ufunc_calls(name: str, values: list[Any], out: np.ndarray) -> list[tuple[An
     first, *rest = values
     if (ufunc := _UFUNCS.get(name.removesuffix("_"))) and ufunc.nin == len(values):
         return [(ufunc, *values)]
-    if name == "clamp":
+    if name in ("clamp", "clamp_"):
         bounds = [(f, x) for f, x in zip(_BOUNDS, rest, strict=False) if x is not None]
         return [(f, out if index else first, x) for index, (f, x) in enumerate(bounds)]
     if name == "rsub" and len(rest) == 1:

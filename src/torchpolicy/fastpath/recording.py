@@ -1,7 +1,7 @@
 """Writes down the operations of one real run of a function, as a graph.
 
 `make_fx` imports torch's whole compiler, which takes as long as torch itself and 70 MB. But only
-its fake tensors show that code does not depend on data, so this is for the package's own.
+its fake tensors stop code that reads a tensor through NumPy, so this is for the package's own.
 """
 
 import operator
@@ -22,7 +22,7 @@ def record(
 ) -> tuple[fx.GraphModule, list[Tensor]]:
     """The graph, and its arguments: the tensors that the function used but did not make."""
     with _Recorder(rewrites) as recorder:
-        outputs = [output.detach() for output in function()]
+        outputs = list(function())
     recorder.graph.output([recorder.node_of(output) for output in outputs])
     return fx.GraphModule(torch.nn.Module(), recorder.graph), recorder.arguments
 
@@ -39,7 +39,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        assert torch.Tag.data_dependent_output not in op.tags, f"a graph would freeze {op}"
+        if op is torch.ops.aten.lift_fresh.default:  # `torch.tensor`, which is new on every run
+            op = torch.ops.aten.clone.default
         if op in self._rewrites:
             with self:
                 if (result := self._rewrites[op](*args, **kwargs)) is not NotImplemented:

@@ -39,8 +39,6 @@ def replay(trace: Trace, exact: bool) -> tuple[Step, list[Tensor]]:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "placeholder":
             values[node] = next(arguments)
-        elif node.op == "get_attr":
-            values[node] = getattr(trace.graph, node.target).detach()
         elif node.op == "output":
             outputs = list(args[0])
         elif torch.Tag.inplace_view in getattr(node.target, "tags", ()):

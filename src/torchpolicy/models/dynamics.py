@@ -21,7 +21,8 @@ from torchpolicy.spaces.states import NEXT, States
 MARGIN = 0.25  # how far beyond the range seen a predicted state may lie, as a share of that range
 LOG_STD_RANGE = (-5.0, 1.0)
 OUTCOME_HIDDEN = [64, 64]
-_NOTHING = torch.tensor([[np.inf], [-np.inf]])  # an empty range, as [lowest, highest]
+# An empty range, as [lowest, highest].
+_NOTHING = torch.tensor([[np.inf], [-np.inf]], dtype=torch.float32)
 
 
 class DynamicsModel(nn.Module):
@@ -45,7 +46,9 @@ class DynamicsModel(nn.Module):
         self.config = settings = config.dynamics
         self.states, self.actions = States(env), ActionEncoder("action", env.action)
         size, dtype = self.states.size, self.states.dtype
-        self.deltas, self.rewards = Normalizer(size, dtype), Normalizer(1)
+        # The gain keeps the model's errors out of what has never varied.
+        self.deltas = Normalizer(size, dtype, constant_gain=1e4)
+        self.rewards = Normalizer(1, constant_gain=1e4)
         self._gaussian = settings.objective == "gaussian"
         self._shares = [size, size * self._gaussian, self.states.num_logits]
         features = size + self.states.num_logits

@@ -13,7 +13,7 @@ from torchpolicy.config.schema import is_cloning
 from torchpolicy.errors import UserError
 from torchpolicy.runs.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
 
 
@@ -100,6 +100,8 @@ def read(path: Path) -> dict[str, Any]:
     tree: dict[str, Any] = json.loads(
         text, object_hook=lambda node: arrays[node["$array"]] if "$array" in node else node
     )
+    if version == 1 and "config" in tree:  # its networks took unbounded images as they came
+        tree["config"]["model"].setdefault("normalize_images", False)
     return tree
 
 

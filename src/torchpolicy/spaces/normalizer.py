@@ -3,9 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+CHUNK = 2**20  # numbers that are widened to float64 at a time
+
 
 class Normalizer(nn.Module):
-    """Standardises the last axis. Only `merge` changes the statistics; a call never does."""
+    """Standardises the last axis. Only `merge` changes the statistics; a call never does.
+
+    No threshold here is absolute, so the result does not depend on the units.
+    """
 
     count: Tensor
     mean: Tensor
@@ -13,8 +18,12 @@ class Normalizer(nn.Module):
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, size: int, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, size: int, dtype: torch.dtype = torch.float32, constant_gain: float = 1.0
+    ) -> None:
+        """An entry that has never varied is scaled by `constant_gain` over its own size."""
         super().__init__()
+        self._constant_gain = constant_gain
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("var", torch.ones(size, dtype=torch.float64))
@@ -23,23 +32,38 @@ class Normalizer(nn.Module):
         self.register_buffer("scale", torch.ones(size, dtype=dtype))
 
     def forward(self, values: Tensor) -> Tensor:
-        return (values - self.shift) * self.scale
+        return (values - self.shift).mul_(self.scale)
 
     def invert(self, normalized: Tensor) -> Tensor:
         return torch.addcdiv(self.shift, normalized, self.scale)
 
+    def knows_units(self) -> Tensor:
+        """Whether it has seen anything but zeros."""
+        return self.count * (self.var + self.mean.abs()) > 0
+
     def measure(self, rows: Tensor) -> Tensor:
         """The mean and variance of `rows` as [2, size], for `merge` here or in another process."""
-        rows = rows.reshape(-1, len(self.mean)).double()
-        mean = rows.mean(0)
-        return torch.stack([mean, (rows - mean).square().mean(0)])
+        rows = rows.reshape(-1, len(self.mean))
+        if rows.numel() <= CHUNK:
+            return _moments(rows)
+        return torch.cat([_moments(x) for x in rows.split(CHUNK // len(rows) + 1, dim=1)], dim=1)
 
     def merge(self, moments: Tensor, rows: int) -> None:
         """Adds `rows` rows with these moments (Chan et al. 1979)."""
-        self.count.add_(rows)
-        weight = self.count.reciprocal() * rows
-        delta = moments[0] - self.mean
-        self.mean.addcmul_(delta, weight)
-        self.var.lerp_(torch.addcmul(moments[1], delta, moments[0] - self.mean), weight)
+        total = self.count + rows
+        kept = self.count / total  # exactly 0 at first, so nothing is left of the initial values
+        delta = self.mean - moments[0]
+        self.var.copy_(self.var * kept + torch.addcmul(moments[1], delta * delta, kept) * (1 - kept))
+        self.mean.copy_(torch.addcmul(moments[0], delta, kept))
+        self.count.copy_(total)
+        std, size = self.var.sqrt(), self.mean.abs()
+        # Summing leaves a constant with a spread of about 1e-16 times its size.
+        spread = torch.where(std > 1e-13 * size, std, (size + (size == 0)) / self._constant_gain)
         self.shift.copy_(self.mean)
-        self.scale.copy_((self.var + 1e-8).rsqrt())
+        self.scale.copy_(spread.clamp(min=1e-36).reciprocal())
+
+
+def _moments(rows: Tensor) -> Tensor:
+    rows = rows.double()
+    mean = rows.mean(0)
+    return torch.stack([mean, (rows - mean).square().mean(0)])

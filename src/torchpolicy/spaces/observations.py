@@ -26,16 +26,17 @@ class Vector(Preprocessor):
 
     def __init__(self, leaf: Leaf, normalize: bool) -> None:
         super().__init__()
-        self.shape = (math.prod(leaf.shape),)
+        self._size = math.prod(leaf.shape)
+        self.shape = (self._size,)
         # Wide types are centred before they are narrowed, or a large offset would eat their digits.
         fits = np.can_cast(leaf.dtype, np.float32)
         self._dtype = torch.float32 if fits else torch.float64
-        self.normalizer = Normalizer(self.shape[0], self._dtype) if normalize else None
+        self.normalizer = Normalizer(self._size, self._dtype) if normalize else None
 
     def forward(self, raw: Tensor) -> Tensor:
-        flat = raw.reshape(-1, *self.shape).to(self._dtype)
+        flat = raw.reshape(-1, self._size).to(self._dtype)
         if self.normalizer is not None:
-            flat = self.normalizer(flat).clamp(-10.0, 10.0)
+            flat = self.normalizer(flat).clamp_(-10.0, 10.0)
         return flat.float()
 
 
@@ -59,22 +60,25 @@ class OneHot(Preprocessor):
         return (spread == self.values).float()
 
 
-class Image(Preprocessor):
-    """[B, channels, height, width], with the space's bounds at 0 and 1. Frames become channels."""
+class Image(Vector):
+    """[B, channels, height, width]. Frames become channels.
 
-    def __init__(self, leaf: Leaf, layout: torch.memory_format) -> None:
-        super().__init__()
-        self._layout = layout
+    It is standardised as a vector is, or else has the space's bounds at 0 and 1.
+    """
+
+    def __init__(self, leaf: Leaf, normalize: bool, layout: torch.memory_format) -> None:
+        super().__init__(leaf, normalize)
+        self._layout, self._raw_shape = layout, leaf.shape
         self._channels_last = _channels_last(leaf.shape)
         height, width = _height_and_width(leaf.shape)
         self.shape = (math.prod(leaf.shape) // (height * width), height, width)
-        is_box = leaf.is_box
-        low, high = (
-            (float(leaf.space.low.min()), float(leaf.space.high.max())) if is_box else (0, 1)
-        )
-        self._low, self._range = (low, high - low) if 0 < high - low < 1e30 else (0, 1)
+        low, high = _bounds(leaf)
+        by_bounds = 0 < high - low < 1e30 and not normalize
+        self._low, self._range = (low, high - low) if by_bounds else (0, 1)
 
     def forward(self, raw: Tensor) -> Tensor:
+        if self.normalizer is not None:
+            raw = super().forward(raw).reshape(-1, *self._raw_shape)
         if self._channels_last:
             raw = raw.movedim(-1, -3)
         pixels = raw.reshape(-1, *self.shape)
@@ -85,10 +89,18 @@ class Image(Preprocessor):
 def preprocessor(leaf: Leaf, config: ModelConfig) -> Preprocessor:
     if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
         return OneHot(leaf.space)
-    if is_image(leaf, config.encoder):
-        # Convolutions run a third faster on channels-last memory, but it would break `.view`.
-        return Image(leaf, torch.channels_last if is_built_in(config) else torch.contiguous_format)
-    return Vector(leaf, config.normalize_observations and leaf.is_box)
+    normalize = config.normalize_observations and leaf.is_box
+    if not is_image(leaf, config.encoder):
+        return Vector(leaf, normalize)
+    low, high = _bounds(leaf)
+    has_pixel_bounds = low >= -1 and high <= 255  # others say little of the values' real size
+    # Convolutions run a third faster on channels-last memory, but it would break `.view`.
+    layout = torch.channels_last if is_built_in(config) else torch.contiguous_format
+    return Image(leaf, normalize and config.normalize_images and not has_pixel_bounds, layout)
+
+
+def _bounds(leaf: Leaf) -> tuple[float, float]:
+    return (float(leaf.space.low.min()), float(leaf.space.high.max())) if leaf.is_box else (0, 1)
 
 
 def check_category_count(space: spaces.Space) -> None:

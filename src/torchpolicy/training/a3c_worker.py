@@ -8,6 +8,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from torchpolicy.envs.source import EnvSource
+from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs.metrics import Tally, Totals, means
 from torchpolicy.seeding import Stream, derive_seed, seed_globals
@@ -60,6 +61,11 @@ class Workers(Algorithm):
     def __init__(self, stop: StopRequest, steps: int, updates: int) -> None:
         self._stop, self.steps, self.updates = stop, steps, updates
         self._reports: list[Totals] = []
+        self._mode = Mode.EAGER
+
+    @property
+    def mode(self) -> Mode:
+        return self._mode
 
     def statistics(self) -> dict[str, float]:
         reports, self._reports = self._reports, []

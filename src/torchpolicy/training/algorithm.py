@@ -20,8 +20,12 @@ class Algorithm(ABC):
     unit = "steps"  # what `steps` counts: real env steps, unless it says otherwise
     steps: int
     updates: int  # optimizer steps
-    mode: Mode  # how its updates really run
     replayed_steps = 0  # real ones that `load_state` spent on bringing the envs back
+
+    @property
+    @abstractmethod
+    def mode(self) -> Mode:
+        """How its updates really run."""
 
     @property
     def busy(self) -> bool:

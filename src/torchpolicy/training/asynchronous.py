@@ -44,7 +44,7 @@ class Asynchronous(Workers):
             starting = set(self._workers)
             while starting:
                 for connection in wait(starting):
-                    self.mode = self._workers[connection].receive()
+                    self._mode = self._workers[connection].receive()
                     starting.remove(connection)
         except BaseException:
             self._kill()
@@ -114,7 +114,7 @@ def _work(hire: Callable[[], Worker], connection: Connection, shared: Shared) ->
 
     with closing(worker.collector.env):
         server = SharedMemoryServer(shared, worker.policy, worker.collector.rollout)
-        connection.send(worker.collector.mode)
+        connection.send(worker.collector.minibatches.mode)
         while not (shared.counters.pause_at or shared.counters.finished):
             time.sleep(0.001)
         reports = cadence.of_logs(worker.policy.config, server.timestep)

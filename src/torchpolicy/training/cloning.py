@@ -15,6 +15,7 @@ from torchpolicy.config.schema import Config
 from torchpolicy.data import splitting
 from torchpolicy.data.dataset import Dataset
 from torchpolicy.errors import UserError
+from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.ranks import Ranks
 from torchpolicy.runs.metrics import Tally, means
@@ -89,7 +90,6 @@ class Cloning(Algorithm):
         inputs |= {"state_rows": torch.from_numpy(self._lanes)} if self._state else {}
         parts = [_share_of(rows, ranks)[0] for rows in epochs.first]
         self._gradients = Gradients(policy, inputs, parts, plan.update_mode(policy), ranks)
-        self.mode = self._gradients.mode
         self._tags, self._tally = (*self._gradients.tags, "grad/global_norm"), Tally()
         self._epoch, self._minibatches = 0, epochs.first
         self._patience = config.data.patience or max(config.epochs // 4, 5)
@@ -98,6 +98,10 @@ class Cloning(Algorithm):
         self._best_weights: Arrays = {}
         if not len(epochs.validation):
             log.info("No episode is held out, so the last weights count as the best.")
+
+    @property
+    def mode(self) -> Mode:
+        return self._gradients.mode
 
     @property
     def best_weights(self) -> Arrays:

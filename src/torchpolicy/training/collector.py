@@ -4,7 +4,6 @@ from typing import Any
 
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.envs.tensor import TensorEnvs
-from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.ranks import ALONE, Ranks
 from torchpolicy.seeding import Stream, derive_seed
@@ -20,7 +19,7 @@ class Collector:
         self, policy: TorchPolicy, source: EnvSource, *stream: int, ranks: Ranks = ALONE
     ) -> None:
         """`stream` sets its random numbers apart from those of the run's other collectors."""
-        config, mode = policy.config, plan.update_mode(policy, ranks.size)
+        config, mode = policy.config, plan.rollout_mode(policy, ranks.size)
 
         def seed(purpose: Stream, *path: int) -> int:
             return derive_seed(config.seed, purpose, *stream, *path)
@@ -30,9 +29,8 @@ class Collector:
             kind: Any = TensorRollout if isinstance(self.env, TensorEnvs) else SteppedRollout
             self.rollout: Rollout = kind(policy, self.env, seed(Stream.ACTIONS), mode, ranks)
             self.minibatches = Minibatches(
-                policy, self.rollout, mode, seed(Stream.MINIBATCHES), ranks
+                policy, self.rollout, plan.update_mode(policy, ranks.size), seed(Stream.MINIBATCHES), ranks
             )
         except BaseException:
             self.env.close()
             raise
-        self.mode: Mode = self.minibatches.mode

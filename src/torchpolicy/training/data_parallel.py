@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torchpolicy.fastpath import Mode
 from torchpolicy.ranks import LostContactError, Ranks
 from torchpolicy.spaces.leaves import Arrays
 from torchpolicy.training.algorithm import Algorithm
@@ -23,7 +24,7 @@ class Order(IntEnum):
 class DataParallel(Algorithm):
     def __init__(self, inner: Algorithm, ranks: Ranks, stop: StopRequest) -> None:
         self._inner, self._ranks, self._stop = inner, ranks, stop
-        self.unit, self.mode = inner.unit, inner.mode
+        self.unit = inner.unit
         self.steps, self.updates = inner.steps, inner.updates
 
     def _exchange(self, order: int = 0, pause_at: int = 0) -> tuple[int, int]:
@@ -71,6 +72,10 @@ class DataParallel(Algorithm):
         self.steps, self.updates = self._inner.steps, self._inner.updates
         self.replayed_steps = self._inner.replayed_steps
         return reason
+
+    @property
+    def mode(self) -> Mode:
+        return self._inner.mode
 
     @property
     def best_weights(self) -> Arrays | None:

@@ -52,7 +52,7 @@ class Dyna(Algorithm):
         """`stored` has the rows that the replay starts with, from a dataset or a checkpoint."""
         _refuse_what_has_no_model(policy)
         self._policy, self._gate, self.steps, self.updates = policy, gate, steps, updates
-        config, mode = policy.config, plan.update_mode(policy)
+        config, mode = policy.config, plan.rollout_mode(policy)
         assert config.dynamics is not None and config.imagination is not None
         self._every, self._settings = config.dynamics.every, config.imagination
         capacity = max(config.total_steps - steps, 0) + config.env.num_envs
@@ -70,8 +70,7 @@ class Dyna(Algorithm):
         stepping = Mode.EAGER if dynamics.functions and config.compile is not True else mode
         self._imagined = ImaginedEnvs(dynamics, replay, self._settings.num_envs, stepping)
         self._rollout = TensorRollout(policy, self._imagined, self._seed(Stream.IMAGINATION), mode)
-        self._minibatches = Minibatches(policy, self._rollout, mode, self._seed(Stream.MINIBATCHES))
-        self.mode = self._minibatches.mode
+        self._minibatches = Minibatches(policy, self._rollout, plan.update_mode(policy), self._seed(Stream.MINIBATCHES))
         self._trial_envs = ImaginedEnvs(dynamics, replay, TRIAL_EPISODES, stepping)
         self._trial = Evaluator(policy, self._trial_envs, config.seed)
 
@@ -88,6 +87,10 @@ class Dyna(Algorithm):
 
     def _seed(self, *path: int) -> int:
         return derive_seed(self._policy.config.seed, *path)
+
+    @property
+    def mode(self) -> Mode:
+        return self._minibatches.mode
 
     @property
     def busy(self) -> bool:

@@ -34,11 +34,14 @@ class Gradients:
             picked = {} if whole else {"rows": torch.from_numpy(rows)}
             program = Program(self._objective, policy.network, inputs | picked, mode)
             self._programs[shape] = rows, program
-        self.mode = program.mode
         self.tags = (*policy.objective.statistics, *["time/allreduce_latency"] * (ranks.size > 1))
         self._critic_steps = config.critic_steps
         if self._critic_steps:
             self._critic = critic_mask(policy, batch)
+
+    @property
+    def mode(self) -> Mode:
+        return min(program.mode for _, program in self._programs.values())
 
     def compute(self, rows: np.ndarray, timestep: int, share: float | None = None) -> Tensors:
         """The objective's outputs, which the next call overwrites. The gradient and statistics are

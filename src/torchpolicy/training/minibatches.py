@@ -31,12 +31,15 @@ class Minibatches:
         self._parts = near_equal_parts(self._shuffled, config.minibatch_size or rollout.size)
         self._ranks, self._batch = ranks, dict(rollout.batch)
         if ranks.size > 1 and config.loss.options.get("normalize_advantages"):
-            self._batch["advantage_moments"] = torch.ones(2)
+            self._batch["advantage_moments"] = torch.ones(2, dtype=torch.float32)
         self._gradients = Gradients(policy, self._batch, self._parts, mode, ranks)
-        self.mode = self._gradients.mode
         self.tags = (*self._gradients.tags, "grad/global_norm")
         if config.loss.target_kl is not None and "policy/kl" not in self.tags:
             raise UserError("loss.target_kl needs a loss that reports the statistic policy/kl.")
+
+    @property
+    def mode(self) -> Mode:
+        return self._gradients.mode
 
     def learn(self, timestep: int, tally: Tally) -> int:
         """Takes all the epochs' steps, and returns how many."""

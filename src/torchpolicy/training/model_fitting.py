@@ -98,7 +98,8 @@ class ModelFitter:
         rows = self._replay.rows(np.linspace(0, self._replay.size - 1, 128).astype(int))
         fixed = {name: rows[name][:1].repeat(128, axis=0) for name in self._model.actions.leaves}
         rewards = self._dynamics.step(as_tensors(rows | fixed))["reward"]
-        return bool(rewards.std() > 0.5 * self._model.rewards.var.sqrt() + 1e-6)
+        seen = self._model.rewards
+        return bool(rewards.std() > 0.5 * seen.var.sqrt() + 1e-6 * seen.mean.abs())
 
     def state(self) -> dict[str, Any]:
         return {

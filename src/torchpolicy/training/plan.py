@@ -20,6 +20,11 @@ MULTIPLICATIONS_WORTH_A_GPU = 200_000_000  # where a core takes some 15 ms for t
 
 
 def update_mode(policy: TorchPolicy, ranks: int = 1) -> Mode:
+    return Mode.EAGER if policy.learning_mode == Mode.EAGER else rollout_mode(policy, ranks)
+
+
+def rollout_mode(policy: TorchPolicy, ranks: int = 1) -> Mode:
+    """For all that does not call the loss."""
     config = policy.config
     if config.compile is True:
         return Mode.COMPILE
@@ -33,9 +38,9 @@ def update_mode(policy: TorchPolicy, ranks: int = 1) -> Mode:
         updates = config.total_steps / _rows_in_an_update(config) / 2
     # A build grows with the steps that are unrolled; convolutions gain nothing from one.
     worthwhile = updates >= UPDATES_WORTH_COMPILING * (2 if policy.is_recurrent() else 1)
-    if policy.learning_mode == Mode.REPLAY and worthwhile and not policy.network.has_images:
+    if policy.acting_mode == Mode.REPLAY and worthwhile and not policy.network.has_images:
         return Mode.COMPILE
-    return policy.learning_mode
+    return policy.acting_mode
 
 
 def threads(policy: TorchPolicy) -> int:

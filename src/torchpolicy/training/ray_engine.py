@@ -28,7 +28,7 @@ SECONDS_BETWEEN_WARNINGS = 60
 class _Actor:
     def start(self, *arguments: Any) -> Mode:
         self._worker = Worker(*arguments)
-        return self._worker.collector.mode
+        return self._worker.collector.minibatches.mode
 
     def turn(self, weights: list[np.ndarray], timestep: int) -> tuple[Any, ...]:
         worker = self._worker
@@ -114,7 +114,7 @@ class RayWorkers(Workers):
         except errors.RayError as error:
             return self._replace(slot, error)
         if slot.version is None:
-            self.mode = result
+            self._mode = result
         else:
             self._apply(self.updates - slot.version, *result)
             slot.failed_starts = 0

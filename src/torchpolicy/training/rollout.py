@@ -108,7 +108,11 @@ class Rollout(ABC):
             limit = None if config.dynamics else config.env.reward_clip
             rewards = steps["rewards"].float()
             rewards = rewards if limit is None else rewards.clamp(-limit, limit)
-            ends = steps["final_values"], steps["terminated"], steps["truncated"]
+            final_values = steps["final_values"]
+            if "returns" in network.normalizers:  # the critic has no units before the first reward
+                known = network.value_normalizer.knows_units().float()
+                values, final_values = values * known, final_values * known
+            ends = final_values, steps["terminated"], steps["truncated"]
             advantages = gae(rewards, values, *ends, gamma, gae_lambda)
             returns = (advantages + values[:-1]).flatten()
             moments = network.measure(rows | {"returns": returns})

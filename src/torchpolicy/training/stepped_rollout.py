@@ -19,9 +19,9 @@ class SteppedRollout(Rollout):
     ) -> None:
         network = policy.network
         # A small MLP costs by the operation, so its critic waits for one pass at the end.
-        self._values_later = policy.acting_mode > Mode.EAGER and not (
-            network.has_images or network.state_inputs or env.num_envs > 32
-        )
+        small = env.num_envs <= 32 and sum(x.size for x in env.final.values()) <= 8192
+        is_mlp = not (network.has_images or network.state_inputs)
+        self._values_later = policy.acting_mode > Mode.EAGER and small and is_mlp
         recorded = [*Leaves("sample", policy.action_space), "logits"]
         recorded += ["value"] * (not self._values_later)
         noise = network.distribution.noise(np.random.default_rng(0), env.num_envs)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from torchpolicy.envs.source import EnvSource
+from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.ranks import Ranks
 from torchpolicy.runs.metrics import Tally, means
@@ -34,8 +35,11 @@ class Synchronous(Algorithm):
         if ranks.size > 1:
             self._stop = StopRequest()  # one rank cannot leave a rollout alone
         self._collector = Collector(policy, source, *self._stream, ranks=ranks)
-        self.mode = self._collector.mode
         self._tally = Tally()
+
+    @property
+    def mode(self) -> Mode:
+        return self._collector.minibatches.mode
 
     def advance(self, pause_at: int) -> None:
         if self._collector.rollout.collect(self._tally, self._stop, self.steps):

@@ -3,7 +3,7 @@ so Python only launches each step and never waits for it."""
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchpolicy.devices import CPU, moved
 from torchpolicy.envs.simulator import FINAL
@@ -50,11 +50,13 @@ class TensorRollout(Rollout):
         cursor = torch.zeros(1, dtype=torch.int64, device=device)
         inputs = {_BUFFER + name: buffer for name, buffer in self._buffers.items()}
         inputs |= self._carried | {"cursor": cursor}
+
+        def written() -> list[Tensor]:
+            row = int(cursor)
+            return [cursor, *self._carried.values(), *(x[row] for x in self._buffers.values())]
+
         both = nn.ModuleList([network, simulator])
-        self._stepper = Program(self._step, both, inputs, min(mode, env.mode))
-        cursor.zero_()
-        for name, tensor in saved.items():
-            self._carried[name].copy_(tensor)
+        self._stepper = Program(self._step, both, inputs, min(mode, env.mode), changes=written)
 
         final = {k: saved[k] for k in self._wiring.inputs if k != "episode_start"}
         self._final_value = bind(network, final, ["value"], policy.acting_mode)

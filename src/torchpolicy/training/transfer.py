@@ -28,6 +28,8 @@ def read_start(config: Config) -> dict[str, Any] | None:
 def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool) -> Config:
     """RL from a clone fine-tunes it, by default with the clone's env and model."""
     values, typed = job.config.to_dict(), {key_of(override) for override in job.overrides}
+    if start and "model.normalize_images" not in typed:  # the weights were trained for it
+        values["model"]["normalize_images"] = parse(start["config"]).model.normalize_images
     clone = parse(start["config"]) if start and is_cloning(start["config"]) else None
     if clone is None or job.config.clones:
         for key in sorted(key for key in typed if key.startswith("fine_tune.")):
