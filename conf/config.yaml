@@ -14,6 +14,7 @@ seed: 0
 total_steps: 250_000  # real env steps, over all workers
 resume: null          # a run directory to continue in place
 init_from: null       # a run directory whose policy starts this run
+trust: false          # true: run whatever code resume, init_from or data.source names
 env:
   id: CartPole-v1     # any Gymnasium id; module:Id imports the module first
 
@@ -23,9 +24,9 @@ fine_tune:            # only when init_from is a loss=bc run
   trial_episodes: 3   # in each of 20 trials; weights that fall behind the clone are not released
 
 eval:
-  every: null         # env steps; null: a tenth of the run; 0: only at the end
+  every: null         # env steps; 0: only at the end; null: a tenth of the run, as the cost allows
   episodes: 10
-  max_steps: 30_000   # cuts an episode that would never end
+  max_steps: null     # cuts an episode; null: the env's time limit, or else 10,000 to 30,000
   video: false        # adds a clip of each evaluation to TensorBoard
 checkpoint:
   every: null         # env steps; null: a tenth of the run, or 5 minutes; 0: only at the end
@@ -39,6 +40,8 @@ rank_timeout: 900     # seconds that the ranks of a torchrun job wait for each o
 hooks: null           # a subclass of torchpolicy.Hooks: +hooks._target_=my_module.MyHooks
 
 hydra:
+  help:
+    template: ${settings_help:}
   output_subdir: null  # written by the run, once it knows that it overwrites no other run
   job:
     name: train

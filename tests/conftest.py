@@ -2,6 +2,7 @@ import itertools
 import logging
 import multiprocessing
 import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, settings
 import torchpolicy
 from torchpolicy import processes
 
+os.environ["XDG_STATE_HOME"] = (_STATE := tempfile.TemporaryDirectory()).name
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "SDL_VIDEODRIVER": "dummy"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # dozens of processes would each compile the source
 processes.collect_garbage_rarely()

@@ -1,9 +1,11 @@
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import torchpolicy
 from torchpolicy import TorchPolicy
 from torchpolicy.config import composition
 from torchpolicy.config.hydra_errors import explained
@@ -56,9 +59,9 @@ def make_batch(policy, *shape, seed=0):
 
 
 def collect(*overrides, env=None):
-    """The policy, collector and tally after one rollout."""
+    """The policy, collector and tally after one rollout. Tensor envs are traced, not compiled."""
     config = configure("loss=a2c", "total_steps=100", *overrides)
-    source = EnvSource(config.env, env)
+    source = EnvSource(config.env, env, compile=config.compile is not False)
     probe = source.open(1, lambda row: 0)
     probe.close()
     policy, tally = TorchPolicy(probe.spaces, config), Tally()
@@ -103,6 +106,21 @@ def command(*arguments, cwd, **environment):
         os.killpg(process.pid, signal.SIGKILL)
         raise
     return process.returncode, output
+
+
+@contextmanager
+def files_up_to(size):
+    """As good as a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def weights(run):
+    return torchpolicy.load(run, "latest").get_weights()
 
 
 def wait_until(condition, seconds=120):

@@ -26,6 +26,8 @@ def gpu(monkeypatch):
         return
     for name, value in {"is_available": True, "device_count": 1, "set_device": None}.items():
         monkeypatch.setattr(torch.cuda, name, lambda *args, value=value: value)
+    # With a CUDA build, an optimizer would ask the real GPU whether it is capturing a graph.
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
     with PretendGpu():
         yield
 
@@ -110,6 +112,46 @@ def test_auto_takes_the_gpu_only_where_it_pays(gpu, train):
     assert [result_of(run)["device"] for run in runs] == ["cuda:0", "cpu"]
     with pytest.raises(UserError, match="device=cuda:99 needs more than the"):
         train("loss=a2c", "device=cuda:99")
+
+
+def test_many_updates_work_on_the_gpu(gpu):
+    policy = make_policy().to("cuda")
+    batch = make_batch(policy, 4)
+    losses = [policy.learn_on_batch(batch)["loss/value"] for _ in range(103)]
+    assert losses[-1] < losses[-2] < losses[0]
+
+
+def test_auto_falls_back_for_code_that_needs_the_cpu(gpu, train, monkeypatch):
+    def loss(output, batch):
+        return output.value.mean() * float(batch["returns"].numpy().mean()), {}
+
+    monkeypatch.setattr("toys.on_the_cpu", loss, raising=False)
+    run = train("loss=a2c", "total_steps=1", "loss._target_=toys.on_the_cpu", env=Camera)
+    assert result_of(run)["device"] == "cpu"
+
+
+def test_auto_skips_a_gpu_that_torch_has_no_kernels_for(train, monkeypatch):
+    def ones(*shape, device=None, ones=torch.ones, **options):
+        if str(device).startswith("cuda"):
+            raise RuntimeError("CUDA error: no kernel image is available")
+        return ones(*shape, device=device, **options)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", ones)
+    run = train("loss=a2c", "total_steps=1", "compile=false", env=Camera)
+    assert result_of(run)["device"] == "cpu"
+
+
+@pytest.mark.parametrize("optimizer", ["Adam", "NAdam"])
+def test_a_cpu_run_never_starts_cuda(train, monkeypatch, optimizer):
+    def refuse(*arguments, **options):
+        raise AssertionError("CUDA was started")
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_stream", refuse)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", refuse)
+    run = train("loss=a2c", f"optimizer._target_=torch.optim.{optimizer}")
+    assert result_of(run)["updates"] == 2
 
 
 def test_asking_for_a_gpu_that_is_not_there_is_an_error(train, monkeypatch):

@@ -1,13 +1,12 @@
 import pytest
-from helpers import configure
+from helpers import configure, make_policy
 
 from torchpolicy import UserError
-from torchpolicy.schedules import interpolate
 
 
 def test_points_from_an_override():
-    points = configure("loss.entropy_coeff=[[100,0.01],[200,0]]").loss.coefficients["entropy_coeff"]
-    values = [interpolate(points, step) for step in (0, 100, 150, 200, 999)]
+    objective = make_policy("loss.entropy_coeff=[[100,0.01],[200,0]]").objective
+    values = [objective.coefficients(step)["entropy_coeff"] for step in (0, 100, 150, 200, 999)]
     assert values == pytest.approx([0.01, 0.01, 0.005, 0, 0])
 
 

@@ -1,5 +1,7 @@
 """Tiny envs, models and losses whose right answers are known."""
 
+import contextlib
+import ctypes
 import os
 import random
 import signal
@@ -352,4 +354,106 @@ class KilledOnce(Counter):
         return super().step(action)
 
 
-gym.register("KilledOnce-v0", KilledOnce)
+class Coin(gym.Env):
+    """Shows a coin, and pays 1 for naming it, ten times. `show` turns it into an observation."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space=None, show=lambda coin, rng: np.float32([coin, 1 - coin]), pay=float):
+        self.observation_space = space or spaces.Box(-np.inf, np.inf, (2,))
+        self.show, self.pay = show, pay
+
+    def toss(self):
+        self.coin = int(self.np_random.integers(2))
+        return self.show(self.coin, self.np_random)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.toss(), {}
+
+    def step(self, action):
+        self.t += 1
+        reward = self.pay(int(action == self.coin))
+        return self.toss(), reward, self.t == 10, False, {}
+
+
+class Hanging(Counter):
+    """The first one to get to step `at` leaves `marker`, and hangs: in Python, or in C."""
+
+    def __init__(self, marker, at=300, how="python"):
+        super().__init__()
+        self.marker, self.left, self.how = marker, at, how
+
+    def step(self, action):
+        self.left -= 1
+        if self.left == 0:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self.marker)
+                if self.how == "python":
+                    time.sleep(1000)
+                mutex = ctypes.create_string_buffer(64)
+                library = (ctypes.PyDLL if self.how == "gil" else ctypes.CDLL)(None)
+                library.pthread_mutex_lock(mutex), library.pthread_mutex_lock(mutex)
+        return super().step(action)
+
+
+class Split(Counter):
+    """Pays by the split that it is made for."""
+
+    def __init__(self, split="train", token=None):
+        super().__init__(length=1)
+        self.reward = {"train": 1.0, "test": 7.0}[split] + len(token or "")
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.reward, *rest
+
+
+class Global(Counter):
+    """Its reward is a draw from the global generators, which it seeds if it `seeds`."""
+
+    def __init__(self, seeds=False, starts=None):
+        super().__init__()
+        self.seeds, self.starts = seeds, [] if starts is None else starts
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None and self.seeds:
+            np.random.seed(seed)
+        self.start = np.random.random() + random.random() + torch.rand(()).item()
+        self.starts += [self.start] * (seed is None)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, self.start + np.random.random(), *rest
+
+
+class Scripted(gym.Env):
+    """Returns `value` as its `field`, on the second step."""
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, space, field, value):
+        self.observation_space, self.field, self.value = space, field, value
+
+    def usual(self):
+        obs = np.zeros(self.observation_space.shape, self.observation_space.dtype)
+        flags = {"terminated": False, "truncated": False}
+        return {"observation": obs, "reward": 0.0, **flags, "action_mask": [1, 1, 1]}
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.usual()["observation"], {"action_mask": [1, 1, 1]}
+
+    def step(self, action):
+        self.t += 1
+        *outcome, mask = (
+            self.usual() | ({self.field: self.value} if self.t == 2 and self.field else {})
+        ).values()
+        return *outcome, {"action_mask": mask}
+
+
+for env in (KilledOnce, Global, Coin, Hanging, Split):
+    gym.register(f"{env.__name__}-v0", env)
+gym.register("TestSplit-v0", Split, kwargs={"split": "test"})

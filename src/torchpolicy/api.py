@@ -5,28 +5,33 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from torchpolicy.config.trust import Origin
 from torchpolicy.dynamics import Dynamics
 from torchpolicy.errors import UserError
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs import checkpoints
 
 
-def load(run_dir: str | PathLike[str], checkpoint: str | None = None) -> TorchPolicy:
+def load(
+    run_dir: str | PathLike[str], checkpoint: str | None = None, *, trust: bool = False
+) -> TorchPolicy:
     """The policy of a run's "latest" or "best" checkpoint, or of one checkpoint file.
 
-    The default is "latest", and for behaviour cloning "best".
+    The default is "latest", and for behaviour cloning "best". With `trust`, whatever code the run
+    names may run, even if it came with the run.
     """
-    return TorchPolicy.from_state(checkpoints.load(Path(run_dir), checkpoint))
+    state = checkpoints.load(Path(run_dir), checkpoint)
+    return TorchPolicy.from_state(state, origin=Origin.of_run(Path(run_dir), trust))
 
 
-def load_dynamics(run_dir: str | PathLike[str]) -> Dynamics:
+def load_dynamics(run_dir: str | PathLike[str], *, trust: bool = False) -> Dynamics:
     """The dynamics model of a loss=dyna run's latest checkpoint."""
     state = checkpoints.load(Path(run_dir), "latest")
     if "dynamics" not in state.get("training", {}).get("algorithm", {}):
         raise UserError(f"{run_dir} has no dynamics model.\nGive the directory of a loss=dyna run.")
     if not state["training"]["algorithm"]["dynamics"]["updates"]:
         raise UserError(f"{run_dir} stopped before its model was first fitted.\nResume it.")
-    return Dynamics.from_state(state)
+    return Dynamics.from_state(state, Origin.of_run(Path(run_dir), trust))
 
 
 def train(

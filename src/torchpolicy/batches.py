@@ -8,7 +8,14 @@ import torch
 
 from torchpolicy.errors import UserError
 from torchpolicy.network import Network
-from torchpolicy.spaces.checks import Checker, Fault, first_non_finite
+from torchpolicy.spaces.checks import (
+    Checker,
+    Fault,
+    UnreadableError,
+    cast,
+    first_non_finite,
+    numbers,
+)
 from torchpolicy.spaces.leaves import Arrays, Leaves, nearest_zero
 from torchpolicy.spaces.masks import MASK
 
@@ -35,7 +42,9 @@ class BatchReader:
             raise UserError(f"the batch needs '{name}', but has {', '.join(batch)}.")
         arrays, leading = self._inputs(batch, axes=2 if network.state_inputs else 1)
         # As wide as can be: an unclipped action may lie outside the range of its space's dtype.
-        arrays |= read_leaves("actions", network.actions, batch["actions"], leading, np.float64)
+        arrays |= read_leaves(
+            "actions", network.actions, batch["actions"], leading, np.float64, batch.get("valid")
+        )
         for name in set(batch) - {*_INPUTS, "actions", "valid"}:
             column = to_numpy(name, batch[name])
             if name in ("advantages", "returns", "logp"):
@@ -71,10 +80,12 @@ class BatchReader:
 
     def _inputs(self, given: Mapping[str, Any], axes: int) -> tuple[Arrays, Shape]:
         network = self._network
-        arrays = read_leaves("obs", network.obs, given["obs"], axes)
+        arrays = read_leaves("obs", network.obs, given["obs"], axes, valid=given.get("valid"))
         leading = next(iter(arrays.values())).shape[:axes]
         if (mask := given.get(MASK)) is not None:
-            arrays[MASK] = network.masks.flatten(mask, *leading)
+            arrays[MASK] = network.masks.flatten(
+                _without_padding(mask, given.get("valid")), *leading
+            )
         if "episode_start" not in network.env_inputs:
             return arrays, leading
 
@@ -90,7 +101,9 @@ class BatchReader:
             if (actions := previous("prev_actions")) is None:
                 arrays |= nearest_zero(encoder.leaves, leading[0])
             else:
-                arrays |= read_leaves("prev_actions", encoder.leaves, actions, leading)
+                arrays |= read_leaves(
+                    "prev_actions", encoder.leaves, actions, leading, valid=given.get("valid")
+                )
         if network.config.prev_reward:
             rewards = previous("prev_rewards")
             rewards = np.zeros(leading) if rewards is None else rewards
@@ -122,21 +135,19 @@ class BatchReader:
 
 
 def to_numpy(name: str, value: Any) -> np.ndarray:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        value = value.float() if value.dtype == torch.bfloat16 else value
-        return np.asarray(value.numpy())
     try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise UserError(f"{name} is not an array of numbers: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise UserError(f"{name} must be an array of numbers, not {type(value).__name__}.")
-    return array
+        return numbers(value)
+    except UnreadableError as error:
+        raise UserError(f"{name} must be an array of numbers, but {error}.") from None
 
 
 def read_leaves(
-    what: str, leaves: Leaves, value: Any, leading: int | Shape, dtype: Any = None
+    what: str,
+    leaves: Leaves,
+    value: Any,
+    leading: int | Shape,
+    dtype: Any = None,
+    valid: Any = None,
 ) -> Arrays:
     """`leading` is the batch's shape, or how many axes it has."""
     arrays = {}
@@ -153,18 +164,23 @@ def read_leaves(
                 f"{name} has shape {array.shape}, but needs ({axes}), with the same batch in "
                 "every array.\nFor a single observation, add an axis: obs[None]."
             )
-        if (
-            array.dtype.kind == "f"
-            and leaf.dtype.kind != "f"
-            and (dtype is None or not leaf.is_box)
-        ):
-            if (np.isfinite(array) & (array != array.round())).any():
-                raise UserError(f"{name} holds fractions, but its space is {leaf.space}.")
-            array = np.nan_to_num(
-                array, nan=-(2**30)
-            )  # fails the range check, unless it is padding
-        arrays[name] = array.astype(dtype or leaf.dtype, copy=False)
+        if valid is not None:
+            array = _without_padding(array, _column("valid", valid, leading, np.bool_))
+        try:
+            arrays[name] = cast(array, np.dtype(dtype) if dtype and leaf.is_box else leaf.dtype)
+        except UnreadableError as error:
+            raise UserError(f"{name} does not fit its space, {leaf.space}: {error}.") from None
     return arrays
+
+
+def _without_padding(values: Any, valid: Any) -> Any:
+    """With zeros in its place, since it may hold anything."""
+    if valid is None or isinstance(values, tuple | Mapping):
+        return values
+    array, real = to_numpy("the batch", values), to_numpy("valid", valid).astype(bool)
+    if array.shape[: real.ndim] != real.shape:  # which is reported later
+        return array
+    return np.where(real.reshape(real.shape + (1,) * (array.ndim - real.ndim)), array, False)
 
 
 def _column(name: str, value: Any, leading: Shape, dtype: Any) -> np.ndarray:

@@ -41,6 +41,10 @@ def _dispatch(arguments: list[str]) -> None:
     getattr(commands, options.pop("command"))(**options)
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="torchpolicy")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -49,23 +53,24 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.add_parser("export", help="write a run's policy as ONNX or torch.export")
     record = commands.add_parser("record", help="write a run's episodes as a Minari dataset")
     for command in (evaluate, export, record):
-        command.add_argument("run", type=Path, help="a run directory or a checkpoint file")
+        command.add_argument("run", type=_path, help="a run directory or a checkpoint file")
         command.add_argument(
             "--checkpoint", choices=["latest", "best"], help="default: latest; for bc, best"
         )
+        command.add_argument("--trust", action="store_true", help="run any code that it names")
     evaluate.add_argument("--episodes", type=int, help="default: the run's eval.episodes")
     for command in (evaluate, record):
         command.add_argument("--seed", type=int, help="default: the run's seed")
         command.add_argument(
-            "--env", help="a Gymnasium id with the same spaces; default: the run's"
+            "--env", help="a Gymnasium id, as it is registered; default: the run's env"
         )
     record.add_argument("--dataset", required=True, help="a new Minari id, like hopper/expert-v0")
     record.add_argument("--episodes", type=int, default=25)
     record.add_argument("--explore", action="store_true", help="sample the actions")
-    evaluate.add_argument("--video", type=Path, help="a .mp4 or .gif file")
+    evaluate.add_argument("--video", type=_path, help="a .mp4 or .gif file")
     evaluate.add_argument("--video-episodes", type=int, default=1, help="how many to film")
-    export.add_argument("--output", type=Path, required=True, help="a .onnx or .pt2 file")
+    export.add_argument("--output", type=_path, required=True, help="a .onnx or .pt2 file")
     report = commands.add_parser("report", help="rank the runs of a sweep, and plot them")
-    report.add_argument("folder", type=Path, help="a sweep's folder, or any that holds runs")
-    report.add_argument("--output", type=Path, help="a folder; default: FOLDER/report")
+    report.add_argument("folder", type=_path, help="a sweep's folder, or any that holds runs")
+    report.add_argument("--output", type=_path, help="a folder; default: FOLDER/report")
     return parser

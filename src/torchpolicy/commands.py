@@ -1,16 +1,18 @@
 """What `torchpolicy evaluate`, `record` and `export` do."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from torchpolicy.api import load
+from torchpolicy.config.schema import EnvConfig
+from torchpolicy.config.trust import Origin
 from torchpolicy.data.minari_format import write_minari
+from torchpolicy.devices import use_threads
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.envs.sync import SyncEnvs
 from torchpolicy.errors import UserError
@@ -34,30 +36,29 @@ def evaluate(
     env: str | None,
     video: Path | None,
     video_episodes: int,
+    trust: bool = False,
 ) -> None:
     if video is not None and video.suffix not in WRITERS:
         raise UserError(f"--video must end in {' or '.join(WRITERS)}, not {video.name}.")
-    policy, source, seed = _open(run, checkpoint, env, seed, episodes, video_episodes)
+    policy, source, seed = _open(run, checkpoint, env, seed, trust, episodes, video_episodes)
     config = policy.config
-    episodes = episodes or config.eval.episodes or 10
-    with ExitStack() as stack:
-        envs = source.open(min(episodes, config.env.num_envs), partial(episode_seed, seed))
-        stack.callback(envs.close)
+    count = episodes or config.eval.episodes or 10
+    with closing(source.open(min(count, config.env.num_envs), partial(episode_seed, seed))) as envs:
         check_spaces(policy.spaces, envs.spaces, run, config.to_dict())
-        if video is not None:
-            camera = stack.enter_context(closing(Camera(policy, source, seed)))
-            with replacing(video) as file:
-                writer = WRITERS[video.suffix](file, camera.fps)
-                camera.film(video_episodes, config.eval.max_steps, writer.add)
-                writer.close()
-        result = Evaluator(policy, envs, seed).run(episodes, config.eval.max_steps, StopRequest())
+        evaluator = Evaluator(policy, envs, seed)
+        result = evaluator.run(count, StopRequest(), all_episodes=episodes is not None)
+    if video is not None:  # not sooner, since the env may allow one instance
+        with closing(Camera(policy, source, seed)) as camera, replacing(video) as file:
+            writer = WRITERS[video.suffix](file, camera.fps)
+            camera.film(video_episodes, writer.add)
+            writer.close()
     assert result is not None
     for index, (total, length) in enumerate(zip(result.returns, result.lengths, strict=True)):
         print(f"episode {index}: return {total:.2f}, length {length}")
     if result.cut:
-        print(f"{result.cut} episodes were cut at {config.eval.max_steps:,} steps.")
+        print(f"{result.cut} episodes were cut at {evaluator.max_steps:,} steps.")
     mean, std = np.mean(result.returns), np.std(result.returns)
-    print(f"mean return {mean:.2f} +- {std:.2f} over {episodes} episodes")
+    print(f"mean return {mean:.2f} +- {std:.2f} over {len(result.returns)} episodes")
     if video is not None:
         print(f"Video: {video}")
 
@@ -70,8 +71,9 @@ def record(
     explore: bool,
     seed: int | None,
     env: str | None,
+    trust: bool = False,
 ) -> None:
-    policy, source, seed = _open(run, checkpoint, env, seed, episodes, in_process=True)
+    policy, source, seed = _open(run, checkpoint, env, seed, trust, episodes, in_process=True)
     batch, returns = source.open(1, lambda row: seed), []
     if batch.num_envs > 1:
         raise UserError(f"{batch.name} is a vector env, but `record` needs a single one.")
@@ -91,8 +93,8 @@ def record(
     print(f"Next: torchpolicy train loss=bc data.source={dataset}")
 
 
-def export(run: Path, checkpoint: str | None, output: Path) -> None:
-    path = load(run, checkpoint).export_model(output)
+def export(run: Path, checkpoint: str | None, output: Path, trust: bool = False) -> None:
+    path = load(run, checkpoint, trust=trust).export_model(output)
     print(f"Wrote {path}. Its actions match the policy's.")
 
 
@@ -101,20 +103,24 @@ def _open(
     checkpoint: str | None,
     env: str | None,
     seed: int | None,
+    trust: bool,
     *counts: int | None,
     in_process: bool = False,
 ) -> tuple[TorchPolicy, EnvSource, int]:
     if any(count is not None and count < 1 for count in counts) or (seed or 0) < 0:
         raise UserError("a number of episodes must be at least 1, and --seed at least 0.")
-    policy = load(run, checkpoint)
-    config = policy.config
-    if (env or config.env.id) is None:
+    policy = load(run, checkpoint, trust=trust)
+    config, settings = policy.config, policy.config.env
+    if env is not None:
+        if settings.kwargs:
+            print(f"{env} is made as it is registered, without the run's env.kwargs.")
+        settings = settings.model_copy(update={"id": env, "kwargs": {}})
+    if settings.id is None:
         raise UserError("this run names no env.\nGive one with --env ID or --env MODULE:ID.")
-    torch.set_num_threads(plan.threads(policy))
+    Origin.of_run(run, trust).check_env(settings, given=EnvConfig(id=env, num_envs=1))
+    if in_process:
+        settings = settings.model_copy(update={"backend": "auto"})
+    use_threads(plan.threads(policy))
+    source = EnvSource(settings, compile=config.compile)
     seed_globals(seed := config.seed if seed is None else seed)
-    changes = {"id": env or config.env.id} | ({"backend": "auto"} if in_process else {})
-    return (
-        policy,
-        EnvSource(config.env.model_copy(update=changes), eager=config.compile is False),
-        seed,
-    )
+    return policy, source, seed

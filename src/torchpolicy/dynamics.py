@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchpolicy.allocation import building
 from torchpolicy.batches import read_leaves, refuse
 from torchpolicy.config.schema import Config, Target
 from torchpolicy.config.targets import locate
+from torchpolicy.config.trust import Origin
 from torchpolicy.config.validation import parse
 from torchpolicy.devices import moved
 from torchpolicy.errors import UserError
@@ -34,12 +36,14 @@ class Prediction(NamedTuple):
 class Dynamics:
     """Get one from `torchpolicy.load_dynamics`."""
 
-    def __init__(self, env: Spaces, config: Config) -> None:
+    def __init__(self, env: Spaces, config: Config, weights: Arrays | None = None) -> None:
         self.spaces, self.config = env, config
         self._obs, self._actions = Leaves("obs", env.observation), Leaves("action", env.action)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), building(config, weights):
             torch.default_generator.manual_seed(derive_seed(config.seed, Stream.DYNAMICS))
             self.model = DynamicsModel(env, config)
+        if weights is not None:
+            self.set_weights(weights)
 
     @cached_property
     def functions(self) -> dict[str, tuple[Target, Callable[..., Any]]]:
@@ -114,11 +118,10 @@ class Dynamics:
                 )
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Dynamics":
+    def from_state(cls, state: dict[str, Any], origin: Origin) -> "Dynamics":
         """From a whole checkpoint."""
-        dynamics = cls(spaces_of(state), parse(state["config"]))
-        dynamics.set_weights(state["training"]["algorithm"]["dynamics"]["weights"])
-        return dynamics
+        origin.check(config := parse(state["config"]), "dynamics")
+        return cls(spaces_of(state), config, state["training"]["algorithm"]["dynamics"]["weights"])
 
     def set_weights(self, weights: dict[str, np.ndarray]) -> None:
         self.model.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})

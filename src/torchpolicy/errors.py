@@ -12,8 +12,12 @@ class UserError(ValueError):
         raise SystemExit(f"error: {self}")
 
 
+class DivergedError(UserError):
+    """The weights are no longer worth saving."""
+
+
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, after its checkpoint was saved."""
+    """A signal stopped the run. It is saved by the time that this reaches a caller."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)

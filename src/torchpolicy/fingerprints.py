@@ -22,6 +22,11 @@ def fingerprints(attributes: dict[str, Any]) -> dict[str, int]:
     return {name: zlib.crc32(repr(x).encode()) for name, x in summaries.items() if x is not None}
 
 
+def first_change(before: dict[str, int], after: dict[str, int]) -> str | None:
+    """The name of an attribute that was there before, and now has another fingerprint."""
+    return min((name for name in before if before[name] != after.get(name)), default=None)
+
+
 def _summary(value: Any, depth: int) -> Any:
     if isinstance(value, Number | np.bool_):
         return value
@@ -50,4 +55,6 @@ def _is_plain_object(value: Any) -> bool:
     """Not a space or a wrapped env, and none of Python's own, such as a logger or a file."""
     package = type(value).__module__.partition(".")[0]
     is_library = package in sys.stdlib_module_names - {"types"} or package == "gymnasium"
-    return hasattr(value, "__dict__") and not (is_library or callable(value) or hasattr(value, "step"))
+    return hasattr(value, "__dict__") and not (
+        is_library or callable(value) or hasattr(value, "step")
+    )

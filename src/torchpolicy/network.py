@@ -61,7 +61,10 @@ class Network(nn.Module):
         distribution = ActionDistribution(env.action, self._continuous_distribution())
         model_class = locate("model", settings, Model)
         self.model: Model = model_class(
-            self._encoded_space(), env.action, distribution.num_outputs, settings
+            self._encoded_space(),
+            env.action,
+            distribution.num_outputs,
+            settings.model_copy(update=settings.options),
         )
         if not self.model.state_sizes and (settings.core or settings.sequence_length):
             raise UserError(

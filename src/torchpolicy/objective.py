@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchpolicy.config.arguments import Arguments, arguments_for
 from torchpolicy.config.schema import LossConfig
 from torchpolicy.config.targets import is_built_in, locate
 from torchpolicy.devices import moved
@@ -15,7 +16,10 @@ from torchpolicy.losses.policy_gradient import Loss, Output
 from torchpolicy.network import Network
 from torchpolicy.schedules import interpolate
 from torchpolicy.spaces.leaves import Tensors
+from torchpolicy.spaces.masks import MASK
 
+# What a loss sees of a masked logit: still a probability of 0, but safe to square.
+LOWEST_LOGIT = -1e4
 _NOT_BY_ROW = ("coefficients", "keep", "advantage_moments")
 
 
@@ -30,7 +34,6 @@ class Objective:
 
     def __init__(self, network: Network, config: LossConfig) -> None:
         self._network, self._config = network, config
-        self._points = config.coefficients
         self.calls_users_code = not is_built_in(config)
         self.statistics: tuple[str, ...] = ()  # the tags of the `statistics` output
 
@@ -38,8 +41,12 @@ class Objective:
     def _loss(self) -> Callable[..., Loss]:
         return locate("loss", self._config)  # not sooner: acting needs no loss
 
+    @cached_property
+    def arguments(self) -> Arguments:
+        return arguments_for("loss", self._config, self._loss)
+
     def coefficients(self, timestep: int) -> dict[str, float]:
-        return {name: interpolate(points, timestep) for name, points in self._points.items()}
+        return {k: interpolate(points, timestep) for k, points in self.arguments.scheduled.items()}
 
     def coefficient_array(self, timestep: int) -> np.ndarray:
         return np.array(list(self.coefficients(timestep).values()), np.float32)
@@ -63,6 +70,8 @@ class Objective:
                     logits, value = logits.index_select(0, keep), value.index_select(0, keep)
                     batch = {name: x.index_select(0, keep) for name, x in batch.items()}
                 total, statistics = self._evaluate(logits, value, batch, whole)
+                if not self.statistics:  # the first call
+                    _refuse_strays(total, network.model)
                 gradient = flat_gradient(total, network.model)
         finally:
             network.eval()
@@ -73,8 +82,8 @@ class Objective:
         }
 
     def _evaluate(self, logits: Tensor, value: Tensor, batch: Tensors, whole: Tensors) -> Loss:
-        coefficients = dict(zip(self._points, whole["coefficients"].unbind(), strict=True))
-        arguments = self._config.options | coefficients
+        constants, scheduled = self.arguments
+        arguments = constants | dict(zip(scheduled, whole["coefficients"].unbind(), strict=True))
         distribution, normalizer = self._network.distribution, self._network.value_normalizer
         if "returns" in batch:
             batch["returns"] = normalizer(batch["returns"])
@@ -85,6 +94,11 @@ class Objective:
         elif "advantages" in batch:
             batch["advantages"] = batch["advantages"] * normalizer.scale
         logp, entropy = distribution.log_prob(logits, batch), distribution.entropy(logits)
+        if MASK in batch or self._network.masks.observed:
+            logits = logits.clamp(min=LOWEST_LOGIT)
+            batch |= (
+                {"logits": batch["logits"].clamp(min=LOWEST_LOGIT)} if "logits" in batch else {}
+            )
         return self._loss(Output(logp, entropy, value, logits), _Columns(batch), **arguments)
 
     def _check(self, statistics: Tensors) -> None:
@@ -101,6 +115,23 @@ def flat_gradient(loss: Tensor, model: nn.Module) -> Tensor:
     parameters = [p for p in model.parameters() if p.requires_grad]
     gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     return torch.cat([gradient.reshape(-1) for gradient in gradients])
+
+
+def _refuse_strays(loss: Tensor, model: nn.Module) -> None:
+    """Parameters that the loss depends on, and that no optimizer would ever move."""
+    owned, seen, nodes = {*map(id, model.parameters())}, set(), [loss.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        nodes += [following for following, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in owned:
+            raise UserError(
+                f"the loss uses a trainable parameter of shape {tuple(leaf.shape)} that the model "
+                "does not own, so it would never move.\nMake its module an attribute of your model "
+                "(several: in an nn.ModuleList), or freeze it with requires_grad_(False)."
+            )
 
 
 class _Columns(dict[str, Tensor]):

@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchpolicy.allocation import building
 from torchpolicy.batches import BatchReader, to_numpy
 from torchpolicy.config.schema import Config
 from torchpolicy.config.targets import check_arguments, is_built_in, locate
+from torchpolicy.config.trust import ACTING, LEARNING, Origin
 from torchpolicy.config.validation import parse
 from torchpolicy.devices import CPU
 from torchpolicy.errors import UserError
@@ -34,26 +37,53 @@ CALLS_BEFORE_TRACING = 100  # a few calls should not pay the second that tracing
 class TorchPolicy:
     """Get one from `torchpolicy.load`. docs/python.md gives the schema of a batch."""
 
-    def __init__(self, env: Spaces, config: Config) -> None:
+    def __init__(self, env: Spaces, config: Config, weights: Arrays | None = None) -> None:
         self.spaces, self.config = env, config
+        self.origin: Origin | None = None  # of a config whose code is yet to be checked
+        self._hooks_may_act = config.hooks is not None
         self.observation_space, self.action_space = env.observation, env.action
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), building(config, weights):
             torch.default_generator.manual_seed(derive_seed(config.seed, Stream.WEIGHTS))
             self.network = Network(env, config)
         self.model = self.network.model
-        self.hooks: Hooks | None = None
-        if config.hooks is not None:
-            hooks = locate("hooks", config.hooks, Hooks)
-            check_arguments("hooks", config.hooks, hooks, given=0)
-            self.hooks = hooks(**config.hooks.options)
         self.objective = Objective(self.network, config.loss)
         self._reader = BatchReader(self.network)
         self._rng = np.random.default_rng()
         self._lock = threading.RLock()
         self._flatten_parameters()
+        if weights is not None:
+            self.set_weights(weights)
+
+    @cached_property
+    def hooks(self) -> Hooks | None:
+        """Made on first use, since a deployed policy seldom needs them."""
+        if (section := self.config.hooks) is None:
+            return None
+        if self.origin is not None:
+            self.origin.check(self.config, "hooks")
+        kind = locate("hooks", section, Hooks)
+        check_arguments("hooks", section, kind, given=0)
+        hooks: Hooks = kind(**section.options)
+        self._hooks_may_act = type(hooks).extra_outputs is not Hooks.extra_outputs
+        return hooks
+
+    def _process_gradients(self, gradients: dict[str, torch.Tensor]) -> None:
+        if self.hooks is not None:
+            self.hooks.process_gradients(gradients)
+
+    def _extra_outputs(self, arrays: Arrays, timestep: int) -> Arrays:
+        try:
+            hooks = self.hooks
+        except UserError as error:  # they can only add to `extra`, so acting goes on
+            warnings.warn(f"acting without the run's hooks: {error}", stacklevel=3)
+            hooks, self._hooks_may_act = None, False
+        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+        added = hooks.extra_outputs(tensors, timestep) if hooks else {}
+        return {name: to_numpy(name, value).copy() for name, value in added.items()}
 
     def _flatten_parameters(self) -> None:
-        self.updater = Updater(self.model, self.config, self.hooks)
+        process = self._process_gradients if self.config.hooks else None
+        self.updater = Updater(self.model, self.config, process)
         self._act = Repeated(self.network.act, self.network, self.acting_mode, CALLS_BEFORE_TRACING)
         compiles = self.config.compile is True
         mode = Mode.COMPILE if compiles else self.learning_mode
@@ -133,16 +163,15 @@ class TorchPolicy:
         extra: dict[str, Any] = {name: outputs[name] for name in ("value", "logp", "logits")}
         unclipped = {k: outputs["unclipped" + k.removeprefix("action")] for k in network.actions}
         extra["unclipped_actions"] = network.actions.nest(unclipped)
-        if self.hooks is not None:
-            tensors = {name: torch.tensor(array) for name, array in (inputs | outputs).items()}
-            added = self.hooks.extra_outputs(tensors, timestep)
-            extra |= {name: to_numpy(name, value).copy() for name, value in added.items()}
+        if self._hooks_may_act:
+            extra |= self._extra_outputs(inputs | outputs, timestep)
         return network.actions.nest(outputs), [outputs[k] for k in network.state_outputs], extra
 
     def compute_gradients(
         self, batch: Mapping[str, Any], timestep: int = 0
     ) -> tuple[list[np.ndarray], Statistics]:
         """Unclipped gradients, one for each of `model.trainable_variables()`, and statistics."""
+        self._check_learning_code()
         inputs = self._reader.for_learning(batch)
         inputs["coefficients"] = self.objective.coefficient_array(timestep)
         with self._lock:
@@ -154,6 +183,7 @@ class TorchPolicy:
 
     def apply_gradients(self, gradients: Sequence[Any], timestep: int = 0) -> Statistics:
         """Clips the gradients and takes one optimizer step, with the schedule at `timestep`."""
+        self._check_learning_code()
         with self._lock:
             self._follow_parameters()
             parameters = self.updater.parameters
@@ -168,6 +198,11 @@ class TorchPolicy:
         with self._lock:
             gradients, statistics = self.compute_gradients(batch, timestep)
             return statistics | self.apply_gradients(gradients, timestep)
+
+    def _check_learning_code(self) -> None:
+        if self.origin is not None:
+            self.origin.check(self.config, *LEARNING)
+            self.origin = None
 
     def _follow_parameters(self) -> None:
         trainable = [id(p) for p in self.model.parameters() if p.requires_grad]
@@ -213,18 +248,26 @@ class TorchPolicy:
                 "action_space": describe(self.action_space),
                 "masked": self.spaces.masked,
                 "weights": self.get_weights(),
+                "hooks_may_act": self._hooks_may_act,
                 "trainable": list(self.updater.parameters),
                 "optimizer": checkpoints.snapshot(self.updater.state()),
             }
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For `copy.deepcopy`, and for sending a policy to another process."""
-        return type(self).from_state, (self.state(),)
+        return type(self).from_state, (self.state(), None, self.origin)
 
     @classmethod
-    def from_state(cls, state: dict[str, Any], config: Config | None = None) -> "TorchPolicy":
-        policy = cls(spaces_of(state), config or parse(state["config"]))
-        policy.set_weights(state["weights"])
+    def from_state(
+        cls, state: dict[str, Any], config: Config | None = None, origin: Origin | None = None
+    ) -> "TorchPolicy":
+        """With the `origin` of a state from a file, the code that it names is checked first."""
+        config = config or parse(state["config"])
+        if origin is not None:
+            origin.check(config, *ACTING)
+        policy = cls(spaces_of(state), config, state["weights"])
+        policy.origin = origin
+        policy._hooks_may_act &= state.get("hooks_may_act", True)
         for name, parameter in policy.model.named_parameters():
             parameter.requires_grad_(name in state["trainable"])
         policy._follow_parameters()

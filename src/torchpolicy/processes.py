@@ -1,6 +1,7 @@
 """Child processes that report why they failed and never outlive their parent."""
 
 import atexit
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -21,10 +22,11 @@ from torchpolicy.errors import UserError
 
 # A fork would inherit the locks of OpenMP's and TensorBoard's threads in an unknown state.
 CONTEXT = multiprocessing.get_context("spawn")
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class _Failure(NamedTuple):
-    message: str
+    error: UserError
 
 
 class Child:
@@ -43,11 +45,16 @@ class Child:
                 "Open files and connections inside the env's constructor, "
                 "or stay in one process with loss=ppo env.backend=sync."
             ) from error
-        self.connection, theirs = CONTEXT.Pipe()
-        self._process = CONTEXT.Process(target=_run, args=(name, pickled, theirs, *shared))
-        with _clean_start():
-            self._process.start()
-        theirs.close()
+        try:
+            self.connection, theirs = CONTEXT.Pipe()
+            self._process = CONTEXT.Process(target=_run, args=(name, pickled, theirs, *shared))
+            with theirs, _clean_start():
+                self._process.start()
+        except OSError as error:
+            raise UserError(
+                f"cannot start {name}: {error.strerror}.\n"
+                "Raise the limit (see `ulimit -a`), or lower env.num_envs or workers."
+            ) from None
 
     def send(self, message: Any) -> None:
         with suppress(ConnectionError):  # the next `receive` says why it has gone
@@ -64,7 +71,7 @@ class Child:
                 f"{self.name} {how}.\nCheck for a lack of memory, or a crash inside the env."
             ) from None
         if isinstance(message, _Failure):
-            raise UserError(message.message)
+            raise message.error
         return message
 
     def close(self, patience: float) -> None:
@@ -72,6 +79,12 @@ class Child:
         self._process.join(patience)
         self._process.kill()
         self._process.join()
+
+
+def stop_signals() -> list[int]:
+    """Ctrl-C, a kill, a closed terminal, and the warning that submitit asks Slurm for."""
+    optional = [x for x in (signal.SIGHUP, signal.SIGUSR2) if signal.getsignal(x) != signal.SIG_IGN]
+    return [signal.SIGINT, signal.SIGTERM, *optional]
 
 
 def allotted_cores() -> int:
@@ -111,14 +124,21 @@ def _clean_start() -> Iterator[None]:
 
 def _run(name: str, pickled: bytes, connection: Connection, *shared: Any) -> None:
     collect_garbage_rarely()
+    # A scheduler or a terminal signals the whole job, and the parent needs this process to save.
+    for number in stop_signals():
+        signal.signal(number, lambda *_: None)  # SIG_IGN would pass on to an env's own children
+    if sys.platform == "linux":  # the thread below cannot run while an env holds the GIL
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):  # nobody is left to tell
         try:
             cloudpickle.loads(pickled)(connection, *shared)
         except UserError as error:
-            connection.send(_Failure(str(error)))
+            connection.send(_Failure(error))
         except Exception as error:
-            connection.send(_Failure(f"{name} raised {error!r}\n{traceback.format_exc()}"))
+            connection.send(
+                _Failure(UserError(f"{name} raised {error!r}\n{traceback.format_exc()}"))
+            )
 
 
 def _exit_with_parent() -> None:

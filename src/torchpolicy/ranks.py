@@ -18,10 +18,6 @@ from torchpolicy.processes import torchrun_size
 T = TypeVar("T")
 
 
-class LostContactError(UserError):
-    """Another rank has gone, or has not answered in time."""
-
-
 class Ranks:
     """Every rank must make the same calls in the same order. Alone, they cost nothing."""
 
@@ -62,6 +58,9 @@ class Ranks:
             with _contact():
                 collective(*arguments, group=self._groups[device])
             self._connected = True
+
+    def disconnect(self) -> None:
+        self._connected = False
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """In place."""
@@ -104,7 +103,7 @@ def _contact() -> Iterator[None]:
         yield
     except RuntimeError as error:
         timed_out = re.search("timed out|timeout", str(error), re.IGNORECASE)
-        raise LostContactError(
+        raise UserError(
             f"another rank {'did not answer in time' if timed_out else 'has gone'}.\n"
             "See its output for the cause, then resume. If it was only slow, raise rank_timeout.\n"
             f"torch says: {_first_line(error)}"

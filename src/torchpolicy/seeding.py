@@ -1,7 +1,12 @@
 """Independent random streams from one seed."""
 
 import random
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +32,68 @@ def derive_seed(seed: int, *path: int) -> int:
 
 
 def seed_globals(seed: int) -> None:
-    """For envs that draw from Python's or NumPy's global generator."""
+    """For code that draws from the global generator of Python, NumPy or torch on the CPU."""
     random.seed(seed)
     np.random.seed(seed)
+    if torch := sys.modules.get("torch"):  # an env's own process may never import it
+        torch.default_generator.manual_seed(seed)
+
+
+def seed_process(seed: int) -> None:
+    """A GPU's generator too, which torch seeds only if it is ever used."""
+    import torch
+
+    seed_globals(seed)
+    torch.manual_seed(seed)
+
+
+def global_random_state(device: Any) -> dict[str, Any]:
+    import torch
+
+    numpy = np.random.get_state(legacy=False)
+    state = {"torch": torch.get_rng_state(), "numpy": numpy, "python": random.getstate()}
+    on_gpu = device.type == "cuda" and torch.cuda.is_initialized()
+    return state | ({"cuda": torch.cuda.get_rng_state(device)} if on_gpu else {})
+
+
+def restore_global_random_state(state: dict[str, Any], device: Any) -> None:
+    import torch
+
+    torch.set_rng_state(torch.tensor(np.asarray(state["torch"])))
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(torch.tensor(np.asarray(state["cuda"])), device)
+    np.random.set_state(state["numpy"])
+    version, internal, gauss = state["python"]
+    random.setstate((version, tuple(internal), gauss))
+
+
+@contextmanager
+def own_global_streams(seed: int, device: Any) -> Iterator[None]:
+    """The block has the global generators to itself, and leaves them as it found them."""
+    state = global_random_state(device)
+    seed_globals(seed)
+    try:
+        yield
+    finally:
+        restore_global_random_state(state, device)
+
+
+@contextmanager
+def generators_kept(owners: Iterable[object]) -> Iterator[None]:
+    """The generators that these objects hold go on afterwards as if the block had not run."""
+    kept: list[tuple[object, str, Any, Any, Any]] = []
+    for owner in owners:
+        for name, value in vars(owner).items():
+            if isinstance(value, np.random.Generator):
+                bits = value.bit_generator
+                kept.append((owner, name, value, partial(setattr, bits, "state"), bits.state))
+            elif isinstance(value, np.random.RandomState):
+                kept.append((owner, name, value, value.set_state, value.get_state()))
+            elif isinstance(value, random.Random):
+                kept.append((owner, name, value, value.setstate, value.getstate()))
+    try:
+        yield
+    finally:
+        for owner, name, generator, restore, state in kept:
+            vars(owner)[name] = generator
+            restore(state)

@@ -1,19 +1,22 @@
-"""Ctrl-C and SIGTERM in a joblib sweep, which would kill its jobs while they save."""
+"""Signals in a joblib sweep, which would kill its jobs while they save, or leave them running."""
 
 import multiprocessing
 import os
 import signal
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from torchpolicy.errors import Interrupted
-from torchpolicy.processes import collect_garbage_rarely
+from torchpolicy.processes import collect_garbage_rarely, stop_signals
 
 SECONDS_TO_SAVE = 60
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_at_work = threading.Lock()
 _stopped: list[KeyboardInterrupt] = []  # in a worker, which goes on to the jobs that it has queued
 
 
@@ -31,7 +34,7 @@ def wait_for_jobs_when_stopped(sweep_dir: Path) -> None:
                 pass  # its job has saved and let go
         raise Interrupted(number)
 
-    for number in _SIGNALS:
+    for number in stop_signals():
         signal.signal(number, stop)
 
 
@@ -41,16 +44,33 @@ def as_a_job() -> Iterator[None]:
     if multiprocessing.parent_process() is None:
         yield
         return
-    collect_garbage_rarely()
+    numbers = _become_a_worker()
     if _stopped:
         raise _stopped[0]
     try:
-        for number in _SIGNALS:
+        for number in numbers:
             signal.signal(number, signal.default_int_handler)
-        yield
+        with _at_work:
+            yield
     except KeyboardInterrupt as interruption:
         _stopped.append(interruption)
         raise
     finally:
-        for number in _SIGNALS:
+        for number in numbers:
             signal.signal(number, signal.SIG_IGN)
+
+
+@cache
+def _become_a_worker() -> list[int]:
+    """Returns the signals that stop a job."""
+    collect_garbage_rarely()
+    threading.Thread(target=_end_with_the_sweep, args=(os.getppid(),), daemon=True).start()
+    return stop_signals()
+
+
+def _end_with_the_sweep(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)
+    _at_work.acquire(timeout=SECONDS_TO_SAVE)
+    os._exit(1)

@@ -11,11 +11,11 @@ from torch import Tensor, nn, optim
 
 from torchpolicy.config.schema import Config, DynamicsConfig
 from torchpolicy.config.targets import check_arguments, locate
-from torchpolicy.errors import UserError
-from torchpolicy.hooks import Hooks
+from torchpolicy.errors import DivergedError, UserError
 
 # These treat every number alike, so one flat tensor gives the same result as many small ones.
 _ELEMENTWISE = (optim.Adam, optim.AdamW, optim.RMSprop, optim.SGD)
+_CAPTURE_CHECKS = "_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"
 
 
 class Updater:
@@ -25,13 +25,13 @@ class Updater:
         self,
         model: nn.Module,
         config: Config | DynamicsConfig,
-        hooks: Hooks | None = None,
+        process: Callable[[dict[str, Tensor]], None] | None = None,
         uses_every_parameter: bool = False,
     ) -> None:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not self.parameters or any(p.dtype != torch.float32 for p in self.parameters.values()):
             raise UserError("the model needs trainable parameters, and all must be float32.")
-        self.config, self._hooks, self._all_used = config, hooks, uses_every_parameter
+        self.config, self._process, self._all_used = config, process, uses_every_parameter
         self._key = "optimizer" if isinstance(config, Config) else "dynamics.optimizer"
         self.flat = torch.cat([p.detach().reshape(-1) for p in self.parameters.values()])
         self.link_parameters()
@@ -59,11 +59,11 @@ class Updater:
         """Returns the gradient's norm before clipping."""
         self.follow_parameters()
         self._gradient.copy_(gradient)
-        if self._hooks is not None:
-            self._hooks.process_gradients(dict(self._gradients))
+        if self._process is not None:
+            self._process(dict(self._gradients))
         norm = math.sqrt(self._gradient.dot(self._gradient).item())
         if not math.isfinite(norm):
-            raise UserError(
+            raise DivergedError(
                 f"the gradient is not finite at step {timestep:,}, so it was not applied.\n"
                 f"Lower {self._key}.lr, and check the scale of the rewards and any custom loss."
             )
@@ -103,6 +103,8 @@ class Updater:
                 optimizer = kind([self.flat], lr=section.lr, **options)
         except (TypeError, ValueError) as error:
             raise UserError(f"{section.target} refused its settings: {error}.") from error
+        if self.flat.device.type == "cpu":  # torch's check would start CUDA
+            vars(optimizer).update(dict.fromkeys(_CAPTURE_CHECKS, _nothing))
         self._restore(optimizer)
         return optimizer
 
@@ -165,6 +167,10 @@ class Updater:
                 "not all tensors.\nUse loss=a2c, or another optimizer."
             )
         return state
+
+
+def _nothing() -> None:
+    pass
 
 
 @cache

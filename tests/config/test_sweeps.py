@@ -76,7 +76,8 @@ def test_optuna_maximises_the_return_and_outlives_a_failed_trial(tmp_path):
     env += ("hydra.sweeper.n_trials=6",)
     code, output = command("train", *sweep, *env, *SHORT, "hydra.sweep.dir=sweep", cwd=tmp_path)
     assert code == 0, output
-    assert "Failed experiment" in output
+    failed = output.count("Failed experiment")
+    assert failed and output.splitlines()[-1].startswith(f"{failed} of 6 trials failed")
     assert "Evaluation return: 2.00" in output
     best = yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())
     assert best["best_params"] == {"+env.kwargs.length": 5, "optimizer.lr": 1}

@@ -5,8 +5,9 @@ import gymnasium as gym
 import minari
 import numpy as np
 import pytest
-from helpers import result_of, scalars
+from helpers import result_of, scalars, start, wait_until
 from minari.data_collector import EpisodeBuffer
+from toys import Counter
 
 import torchpolicy
 from torchpolicy import UserError, cli
@@ -106,3 +107,45 @@ def test_unusable_sources_are_named(train):
     (stored.storage.data_path / "main_data.hdf5").write_bytes(b"cut")
     with pytest.raises(UserError, match="not a whole Minari dataset"):
         train("loss=bc", "data.source=theirs-v0")
+
+
+class Scaled(gym.RewardWrapper):
+    """Does not record its argument."""
+
+    def __init__(self, env, scale=1):
+        super().__init__(env)
+        self.scale = scale
+
+    def reward(self, reward):
+        return self.scale * reward
+
+
+@pytest.mark.parametrize("by", ["registration", "entry point"])
+def test_a_wrapper_that_the_id_brings_is_applied_once(train, monkeypatch, by):
+    wrapper = gym.wrappers.FrameStackObservation
+    spec = gym.envs.registration.EnvSpec("Stacked-v0", "toys:Const", max_episode_steps=5)
+    if by == "registration":
+        spec.additional_wrappers = (wrapper.wrapper_spec(stack_size=2, padding_type="reset"),)
+    else:
+        monkeypatch.setattr("toys.made", lambda: wrapper(Counter(), 2), raising=False)
+        spec.entry_point, spec.max_episode_steps = "toys:made", None
+    monkeypatch.setitem(gym.registry, "Stacked-v0", spec)
+    foreign(gym.wrappers.FlattenObservation(gym.make("Stacked-v0")))
+    run = train("loss=bc", "data.source=theirs-v0")
+    assert result_of(run)["eval_return_mean"] == (5 if by == "registration" else 3)
+    assert len(torchpolicy.load(run).config.env.wrappers) == 1
+
+
+def test_there_is_no_evaluation_on_a_guess(train, capsys):
+    foreign(Scaled(gym.make("CartPole-v1"), 100))
+    assert result_of(train("loss=bc", "data.source=theirs-v0"))["eval_return_mean"] is None
+    assert "were not recorded" in capsys.readouterr().out
+
+
+def test_a_killed_recording_leaves_no_dataset(train, tmp_path):
+    run = train("loss=a2c", "env.id=toys:Counter-v0")
+    process = start("record", run, "--dataset=mine/demo-v0", "--episodes=1000000", cwd=tmp_path)
+    wait_until(lambda: any(tmp_path.glob("datasets/**/*.hdf5")))
+    process.kill(), process.communicate()
+    assert not minari.list_local_datasets()
+    assert record(run, "mine/demo-v0").total_episodes == 3

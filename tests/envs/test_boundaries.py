@@ -56,6 +56,6 @@ def test_the_value_looks_past_a_time_limit(train, loss):
 def test_a_vector_env_that_cannot_reset_in_time_is_refused(train):
     with pytest.raises(UserError, match="resets only on the next step"):
         train("loss=a2c", env=lambda: gym.make_vec("CartPole-v1", 2))
-    with pytest.raises(UserError, match="one at a time"):
+    with pytest.raises(UserError, match="NormalizeObservation wrapper"):
         wrap = gym.wrappers.vector.NormalizeObservation
         train("loss=a2c", env=lambda: wrap(SyncVectorEnv([Counter] * 2)))

@@ -1,14 +1,12 @@
-import errno
 import os
 import pickle
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import make_policy, same
+from helpers import files_up_to, make_batch, make_policy, same
 from hypothesis import given
 from hypothesis import strategies as st
 from toys import Strict
@@ -66,20 +64,17 @@ def test_a_checkpoint_cannot_have_code_called(saved, tmp_path):
     state["config"]["hooks"] = {"_target_": "os.mkdir", "path": str(tmp_path / "ran")}
     checkpoints.write(tmp_path / "crafted", state)
     with pytest.raises(UserError, match="must be a subclass"):
-        torchpolicy.load(tmp_path / "crafted")
+        torchpolicy.load(tmp_path / "crafted").learn_on_batch(make_batch(saved[0], 4))
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, monkeypatch):
-    first, write = make_policy(), Path.write_bytes
+def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path):
+    first = make_policy()
     file = first.export_checkpoint(tmp_path)
-
-    def half(path, content):
-        write(path, content[: len(content) // 2])
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(Path, "write_bytes", half)
-    with pytest.raises(UserError, match="No space left"):
+    with (
+        pytest.raises(UserError, match=r"(?s)too large.*free space"),
+        files_up_to(file.stat().st_size // 2),
+    ):
         make_policy("seed=1").export_checkpoint(tmp_path)
     assert same(torchpolicy.load(tmp_path).get_weights(), first.get_weights())
     assert list(file.parent.iterdir()) == [file]

@@ -3,7 +3,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from helpers import command, result_of, same, scalars
+from helpers import command, result_of, same, scalars, weights
 from toys import Counter, Masked, SignalAt
 
 import torchpolicy
@@ -12,10 +12,6 @@ from torchpolicy.envs import journal
 from torchpolicy.runs import checkpoints
 
 PPO = "loss=ppo", "env.num_envs=2", "rollout_length=50", "epochs=1", "minibatch_size=50"
-
-
-def weights(run):
-    return torchpolicy.load(run).get_weights()
 
 
 def stopped_run(train, tmp_path, *overrides, updates, env=None):

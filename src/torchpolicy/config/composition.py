@@ -3,9 +3,10 @@
 import inspect
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,13 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from hydra.plugins.config_source import ConfigSource
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 
-from torchpolicy.config.schema import Config, LossConfig, Target, is_cloning
-from torchpolicy.config.sweeps import name_jobs_by
+from torchpolicy.config import references
+from torchpolicy.config.help import settings_help
+from torchpolicy.config.schema import Config, LossConfig, ModelConfig, Target, is_cloning
+from torchpolicy.config.sweeps import as_typed, name_jobs_by
 from torchpolicy.config.targets import locate
 from torchpolicy.config.validation import LOSSES_THAT_TAKE, validate
 from torchpolicy.errors import UserError
@@ -29,6 +33,7 @@ _ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1]
 CONF, EXPERIMENTS = _ROOT / "conf", _ROOT / "experiments"
 GROUPS = ("loss", "env", "model", "optimizer", "schedule", "exploration")
 _SET_BY_LOSS = {"optimizer": "lr", "env": "num_envs"}
+_DECLARED = {"_target_", "lr", *LossConfig.model_fields, *ModelConfig.model_fields} - {"target"}
 _NOT_FOR_CLONING = {"total_steps", "env.reward_clip", "env.log_info", "model.normalize_values"}
 
 
@@ -39,6 +44,7 @@ class Job:
     overrides: list[str]
     choices: dict[str, str | None]  # the option taken from each group
     hydra_settings: str | None  # as YAML; a resumed run keeps its first ones
+    trusts: bool = False  # never saved, so that no file can say it of itself
 
     def hydra_files(self, config: Config) -> dict[str, str]:
         files = {"config.yaml": OmegaConf.to_yaml(config.to_dict())}
@@ -52,6 +58,8 @@ def register() -> None:
     OmegaConf.register_new_resolver(
         "unique_id", lambda: secrets.token_hex(3), use_cache=True, replace=True
     )
+    OmegaConf.register_new_resolver("env_reference", references.reference, replace=True)
+    OmegaConf.register_new_resolver("settings_help", partial(settings_help, CONF), replace=True)
     name_jobs_by([])
     for file in EXPERIMENTS.glob("*.yaml"):
         node = OmegaConf.load(file)
@@ -76,22 +84,28 @@ def compose(
 ) -> tuple[DictConfig, DictConfig]:
     """The job's config, and Hydra's own."""
     if config_dir is not None:
-        folder = quote(f"file://{Path(config_dir).absolute()}")
+        folder = quote(f"file://{Path(config_dir).expanduser().absolute()}")
         overrides = [*overrides, f"hydra.searchpath=[{folder}]"]
     cfg = hydra.compose("config", overrides, return_hydra_config=True)
     return cfg, cfg.hydra
 
 
 def make_job(cfg: DictConfig, settings: Any, path: Path, env_from_python: bool) -> Job:
-    overrides = list(settings.overrides.task)
+    overrides = as_typed(settings.overrides.task)
     typed = {key_of(override) for override in overrides}
     choices = {group: settings.runtime.choices.get(group) for group in (*GROUPS, "experiment")}
     _refuse_shadowed_files(settings, choices)
+    for group in (each for each in GROUPS if not OmegaConf.is_dict(cfg.get(each))):
+        raise UserError(
+            f"every run needs a {group}.\nChoose one with {group}=NAME, or leave it out."
+        )
     cfg = cfg.copy()
     with read_write(cfg), open_dict(cfg):
         if choices["experiment"] is not None and typed & set(GROUPS):
             _let_typed_groups_win(cfg, _without_experiment(settings, choices), typed)
         values = {str(key): _plain(cfg, key) for key in cfg if key != "hydra"}
+        _keep_references(values, cfg)
+    trusts = is_true("trust", values.pop("trust", False))
     _drop_inherited_arguments(values, typed)
     for key in sorted(typed & _NOT_FOR_CLONING) if is_cloning(values) else ():
         raise UserError(f"{key} has no effect with loss=bc, whose length is `epochs`. Remove it.")
@@ -103,7 +117,13 @@ def make_job(cfg: DictConfig, settings: Any, path: Path, env_from_python: bool) 
             raise UserError(f"{key} has no effect together with env=. Remove one of them.")
         values["env"]["id"] = None
     yaml = OmegaConf.to_yaml({"hydra": OmegaConf.to_container(settings)})
-    return Job(validate(values), path.expanduser().absolute(), overrides, choices, yaml)
+    return Job(validate(values), path.expanduser().absolute(), overrides, choices, yaml, trusts)
+
+
+def is_true(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise UserError(f"{key}={value} is not possible: use true or false.")
+    return value
 
 
 def key_of(override: str) -> str:
@@ -123,13 +143,33 @@ def _plain(cfg: DictConfig, key: Any) -> Any:
     return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
 
 
+def _keep_references(values: dict[str, Any], cfg: DictConfig) -> None:
+    """In the arguments for users' code, puts `${oc.env:NAME}` back in place of the text it gave."""
+    unresolved: Any = OmegaConf.to_container(cfg)
+    raw = OmegaConf.to_yaml({key: unresolved[key] for key in values})
+    if references.PREFIX not in raw:
+        return
+    unread = OmegaConf.create(raw.replace(references.PREFIX, "${env_reference:"))
+
+    def restore(given: Any, node: Any, is_argument: bool) -> None:
+        for key, value in given.items() if isinstance(given, dict) else enumerate(given):
+            has_arguments = isinstance(given, dict) and "_target_" in given
+            inside = is_argument or key == "kwargs" or (has_arguments and key not in _DECLARED)
+            if isinstance(value, dict | list) and isinstance(node[key], DictConfig | ListConfig):
+                restore(value, node[key], inside)
+            elif inside and isinstance(value, str) and references.PREFIX in str(node[key]):
+                given[key] = node[key]
+
+    restore(values, unread, False)
+
+
 def _without_experiment(settings: Any, choices: dict[str, str | None]) -> DictConfig:
     """The chosen groups and the typed values alone."""
     groups = [f"{group}={choices[group]}" for group in GROUPS]
     groups += [o for o in settings.overrides.hydra if key_of(o) == "hydra.searchpath"]
     plain = hydra.compose("config", groups)
     with open_dict(plain):
-        for override in OverridesParser.create().parse_overrides(list(settings.overrides.task)):
+        for override in OverridesParser.create().parse_overrides(as_typed(settings.overrides.task)):
             if override.key_or_group not in choices and not override.is_delete():
                 OmegaConf.update(plain, override.key_or_group, override.value(), force_add=True)
     return plain
@@ -160,6 +200,30 @@ def _drop_inherited_arguments(values: dict[str, Any], typed: set[str]) -> None:
                 kept |= {*parameters, *LossConfig.model_fields}
             kept |= {key.split(".")[1] for key in typed if key.startswith(f"{group}.")}
             values[group] = {key: value for key, value in section.items() if key in kept}
+
+
+def check_headers(overrides: Sequence[str], config_dir: str | PathLike[str] | None) -> None:
+    """Hydra reads a file's package from its first lines, and would blame its keys for a miss."""
+    pairs = [each.lstrip("+").split("=", 1) for each in overrides if "=" in each]
+    chosen = [(k, x) for k, text in pairs if k in (*GROUPS, "experiment") for x in text.split(",")]
+    for group, option in chosen if config_dir is not None else ():
+        file = Path(config_dir or "", group, f"{option.removesuffix('.yaml')}.yaml").expanduser()
+        if not file.is_file():
+            continue
+        try:
+            text = file.read_text(encoding="utf-8")
+        except UnicodeDecodeError:
+            raise UserError(f"{file} is not in UTF-8.\nSave it as UTF-8, with no BOM.") from None
+        is_read = ConfigSource._get_header_dict(text)["package"]
+        is_meant = (
+            "@package" in text or group == "experiment" or re.search(f"^{group}:", text, re.M)
+        )
+        if is_meant and not is_read:
+            bom = ", and save it as UTF-8 with no BOM" if text.startswith("\ufeff") else ""
+            raise UserError(
+                f"{file} does not begin with the line `# @package _global_`.\n"
+                f"Make that its very first line, above any `---`{bom}."
+            )
 
 
 def _refuse_shadowed_files(settings: Any, choices: dict[str, str | None]) -> None:

@@ -11,7 +11,8 @@ from omegaconf import OmegaConf
 from torchpolicy.config import composition
 from torchpolicy.config.hydra_errors import explained
 from torchpolicy.config.schema import is_cloning
-from torchpolicy.config.validation import validate
+from torchpolicy.config.trust import EVERYTHING, Origin
+from torchpolicy.config.validation import parse, validate
 from torchpolicy.errors import UserError, suggest
 
 # Anything else would not fit the saved weights, optimizer state or episodes.
@@ -36,11 +37,17 @@ def run_named_in(overrides: Sequence[str]) -> str | None:
     return str(_parse(texts[-1:])[0].value()) if text[0] in "'\"" else text
 
 
+def is_trusted(overrides: Sequence[str]) -> bool:
+    given = _parse([each for each in overrides if composition.key_of(each) == "trust"])
+    return bool(given) and composition.is_true("trust", given[-1].value())
+
+
 def make_job(
-    saved: dict[str, Any], choices: dict[str, Any], overrides: list[str], path: Path
+    saved: dict[str, Any], choices: dict[str, Any], overrides: list[str], path: Path, origin: Origin
 ) -> composition.Job:
+    origin.check(parse(saved), *EVERYTHING)
     values, choices = copy.deepcopy(saved), dict(choices)
-    overrides = [each for each in overrides if composition.key_of(each) != "resume"]
+    overrides = [each for each in overrides if composition.key_of(each) not in ("resume", "trust")]
     for flag in (each for each in overrides if each.startswith("-")):
         raise UserError(f"{flag} has no effect with resume: the run has its own config. Remove it.")
     changes: list[str] = []
@@ -67,7 +74,7 @@ def make_job(
         if values != before and not is_cloning(saved) and key == "data.source":
             raise _refusal(key, path)  # the replay holds what it has read
         changes += [override.input_line] * (values != before)
-    return composition.Job(validate(values), path, changes, choices, None)
+    return composition.Job(validate(values), path, changes, choices, None, origin.trusted)
 
 
 def _parse(overrides: list[str]) -> list[Any]:

@@ -18,6 +18,7 @@ from pydantic import (
     Tag,
 )
 
+from torchpolicy.config.references import resolved
 from torchpolicy.schedules import Points, anneal, interpolate
 
 
@@ -71,16 +72,7 @@ class Target(Section):
 
     @property
     def options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-    @property
-    def coefficients(self) -> dict[str, Points]:
-        """The arguments that are numbers or points, all as points."""
-        return {
-            name: [tuple(point) for point in value] if isinstance(value, list) else [(0, value)]
-            for name, value in self.options.items()
-            if isinstance(value, int | float | list) and not isinstance(value, bool)
-        }
+        return {name: resolved(value) for name, value in (self.model_extra or {}).items()}
 
 
 NamedTarget = Annotated[Target, BeforeValidator(_named_target)]
@@ -96,6 +88,11 @@ class EnvConfig(Section):
     reward_clip: PositiveFloat | None = None
     log_info: list[str] = []
     replay_on_resume: bool = True
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """`kwargs`, with the environment variables that they name read."""
+        return {name: resolved(value) for name, value in self.kwargs.items()}
 
     def filled_from(self, other: dict[str, Any]) -> dict[str, Any]:
         """The values of the env that a dataset or an earlier run names, under those given here."""
@@ -140,7 +137,7 @@ class LossConfig(Target):
 
 
 class OptimizerConfig(Target):
-    lr: NonNegativeFloat
+    lr: NonNegativeFloat = Field(le=1e30)
 
 
 class ScheduleConfig(Section):
@@ -197,7 +194,7 @@ class FineTuneConfig(Section):
 class EvalConfig(Section):
     every: NonNegativeInt | None
     episodes: NonNegativeInt
-    max_steps: PositiveInt
+    max_steps: PositiveInt | None
     video: bool
 
 

@@ -15,9 +15,15 @@ from torchpolicy.errors import UserError
 from torchpolicy.processes import torchrun_size
 
 LONGEST_NAME = 150
+searches: list[Path] = []  # the folders of the Optuna sweeps that this process has started
 
 
 class SweepSetup(Callback):
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with read_write(config.hydra.run):  # before Hydra makes a folder named ~
+            if config.hydra.run.dir.startswith("~"):
+                config.hydra.run.dir = os.path.expanduser(config.hydra.run.dir)
+
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
             self._set_up(config)
@@ -29,7 +35,9 @@ class SweepSetup(Callback):
         if torchrun_size() > 1:
             raise UserError("a sweep cannot run under torchrun.\nStart torchrun once for each run.")
         listed = [f"{key}={value}" for key, value in (settings.sweeper.params or {}).items()]
-        parsed = OverridesParser.create().parse_overrides([*listed, *settings.overrides.task])
+        parsed = OverridesParser.create().parse_overrides(
+            [*listed, *as_typed(settings.overrides.task)]
+        )
         varies = {each.key_or_group: each.is_sweep_override() for each in parsed}
         name_jobs_by([key for key, swept in varies.items() if swept])
 
@@ -37,6 +45,7 @@ class SweepSetup(Callback):
         if "optuna" in settings.sweeper._target_:
             if config.eval.episodes == 0:
                 raise UserError("Optuna maximises the evaluation return. Remove eval.episodes=0.")
+            searches.append(Path(settings.sweep.dir))
             # One diverging trial should not end a search.
             for key, value in {"direction": "maximize", "max_failure_rate": 1.0}.items():
                 if f"hydra.sweeper.{key}" not in typed:
@@ -52,6 +61,12 @@ class SweepSetup(Callback):
             sweep_signals.wait_for_jobs_when_stopped(Path(settings.sweep.dir))
 
 
+def as_typed(overrides: Any) -> list[str]:
+    """Reading Hydra's list in the usual way would put the value in place of `${oc.env:NAME}`."""
+    is_hydras = OmegaConf.is_config(overrides)
+    return [str(x) for x in (OmegaConf.to_container(overrides) if is_hydras else overrides) or ()]
+
+
 def name_jobs_by(keys: list[str]) -> None:
     """Launchers send resolvers along with each job, so this reaches other processes too."""
     OmegaConf.register_new_resolver("job_name", partial(job_name, keys), replace=True)
@@ -59,7 +74,9 @@ def name_jobs_by(keys: list[str]) -> None:
 
 def job_name(keys: list[str], number: int, overrides: list[str]) -> str:
     """Such as `3_loss-ppo_seed-1`: nothing in it needs quoting, for a shell or for Hydra."""
-    values = {key.lstrip("+"): value for key, _, value in (x.partition("=") for x in overrides)}
+    values = {
+        key.lstrip("+"): value for key, _, value in (x.partition("=") for x in as_typed(overrides))
+    }
     name = "_".join([str(number), *(f"{key}-{_short(values[key])}" for key in keys)])
     return re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII)[:LONGEST_NAME].rstrip("-")
 

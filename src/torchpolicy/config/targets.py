@@ -41,7 +41,10 @@ def check_arguments(key: str, section: Target, function: Callable[..., Any], giv
             raise UserError(f"{key}.{name} is not an argument of {section.target}.\n{hint}")
     for parameter in parameters:
         name = parameter.name
-        if parameter.default is parameter.empty and name not in {*section.options, "lr"}:
+        if parameter.default is parameter.empty and name not in {
+            *section.options,
+            *section.model_fields_set,
+        }:
             raise UserError(f"{section.target} needs {name}.\nAdd +{key}.{name}=VALUE.")
 
 

@@ -4,13 +4,13 @@ import inspect
 import math
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
+from torchpolicy.config.arguments import Arguments, arguments_for
 from torchpolicy.config.schema import (
     SAMPLING,
     Config,
     ModelConfig,
-    SortedPoints,
     Target,
     is_cloning,
 )
@@ -34,7 +34,6 @@ LOSSES_THAT_TAKE = {
     **{f"loss.{key}": ("dyna",) for key in _ONLY_FOR_DYNA},
 }
 _REQUIRED = ("rollout_length", "data", "dynamics", "imagination", "loss.gamma", "loss.gae_lambda")
-_POINTS: TypeAdapter[Any] = TypeAdapter(SortedPoints)
 
 
 def parse(values: dict[str, Any]) -> Config:
@@ -49,6 +48,7 @@ def validate(values: dict[str, Any]) -> Config:
     if is_cloning(values) and values.get("epochs") is None:  # to be set from the dataset's size
         values = {key: value for key, value in values.items() if key != "epochs"}
     config = parse(values)
+    _check_sizes(values)
     _check_function("loss", config.loss)
     _check_combinations(config)
     if config.loss.algorithm == "dyna":
@@ -88,38 +88,33 @@ def _key_path(location: tuple[int | str, ...], values: Any, missing: bool) -> li
     return path
 
 
-def _check_function(key: str, section: Target) -> None:
+def _check_function(key: str, section: Target) -> Arguments:
     """A loss or an exploration: its arguments after the first two are the section's other keys."""
     function = locate(key, section)
     check_arguments(key, section, function, given=2)
-    parameters = inspect.signature(function).parameters
-    for name, value in section.options.items():
-        kind = parameters[name].annotation if name in parameters else None
-        if kind is bool and not isinstance(value, bool):
-            raise UserError(f"{key}.{name}={value} is not possible: use true or false.")
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        wants_number = getattr(kind, "__name__", None) in ("Tensor", "float")
-        if wants_number or is_number or isinstance(value, list):
-            try:
-                _POINTS.validate_python([(0, value)] if is_number else value)
-            except ValidationError:
-                raise UserError(
-                    f"{key}.{name}={value} is not possible: give a number, or (step, value) points "
-                    "with increasing steps, such as [[0,0.01],[100000,0]]."
-                ) from None
-    for name, points in section.coefficients.items():
-        lowest = 0 if is_built_in(section) else -math.inf
-        if not all(isinstance(v, int | float) and lowest <= v < math.inf for _, v in points):
-            kind = "finite and not negative" if lowest == 0 else "finite"
-            raise UserError(f"{key}.{name}={section.options[name]} must be {kind}.")
+    return arguments_for(key, section, function)
+
+
+def _check_sizes(values: Any, key: str = "") -> None:
+    if isinstance(values, dict):
+        for name in values.keys() - {"kwargs", "wrappers"}:
+            _check_sizes(values[name], f"{key}.{name}".lstrip("."))
+    elif isinstance(values, list):
+        for value in values:
+            _check_sizes(value, key)
+    elif isinstance(values, int | float) and 3e38 < abs(values) < math.inf:
+        raise UserError(f"{key}={values} is not possible: it is too large for float32.")
 
 
 def _check_dyna(config: Config) -> None:
     loss, dynamics, imagination = config.loss, config.dynamics, config.imagination
     assert dynamics is not None and imagination is not None
-    _check_function("exploration", config.exploration)
-    if any(value > 1 for _, value in config.exploration.coefficients.get("epsilon", ())):
-        raise UserError("exploration.epsilon is a probability, so it must be at most 1.")
+    constants, scheduled = _check_function("exploration", config.exploration)
+    epsilon = scheduled.get("epsilon", [(0, constants.get("epsilon", 0))])
+    if is_built_in(config.exploration) and not all(0 <= value <= 1 for _, value in epsilon):
+        raise UserError(
+            "exploration.epsilon is a probability, so it must be at most 1, and not negative."
+        )
     if not loss.predict_reward and loss.reward_function is None:
         raise UserError(
             "loss.predict_reward=false needs a reward function.\n"
@@ -151,6 +146,8 @@ def _check_combinations(config: Config) -> None:
     algorithm, given = config.loss.algorithm, config.model_fields_set
     given = given | {f"loss.{key}" for key in config.loss.model_fields_set}
     given |= {f"data.{key}" for key in config.data.model_fields_set} if config.data else set()
+    taken = inspect.signature(locate("loss", config.loss)).parameters
+    given -= {f"loss.{key}" for key in taken} if config.clones else set()
     given -= {"loss.target_kl"} if config.loss.target_kl is None else set()
     for key, losses in LOSSES_THAT_TAKE.items():
         if key in given and algorithm not in losses:
@@ -171,7 +168,7 @@ def _check_combinations(config: Config) -> None:
             f"exploration={name} cannot work with loss={algorithm}, which must "
             "learn from its own samples.\nUse exploration=sample, and raise loss.entropy_coeff."
         )
-    for key in config.exploration.coefficients if algorithm != "dyna" else ():
+    for key in config.exploration.options if algorithm != "dyna" else ():
         raise UserError(f"exploration.{key} has no effect with loss={algorithm}. Remove it.")
     if config.eval.video and not config.eval.episodes:
         raise UserError("eval.video has no effect with eval.episodes=0. Remove one of them.")

@@ -1,6 +1,7 @@
 """Demonstrations as they were saved, whatever the file format."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ class Dataset:
     unclear_endings: str | None = None  # the name of flags that may include time limits
     spaces: Spaces | None = None  # if the dataset names them
     env: dict[str, Any] | None = None  # likewise, as values of the `env` config
+    all_wrappers: list[dict[str, Any]] | None = None  # of an EnvSpec: the registered ones too
+    folder: Path | None = None  # of a dataset that names an env
     names: tuple[str, str] = ("observations", "actions")  # what the file calls them
 
     def __len__(self) -> int:

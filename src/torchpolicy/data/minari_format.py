@@ -2,17 +2,21 @@
 
 import dataclasses
 import json
-import shutil
+import os
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from torch.utils._pytree import tree_leaves
 
+from torchpolicy.config.references import PREFIX
 from torchpolicy.data.dataset import Dataset, check_size
 from torchpolicy.errors import UserError, missing_extra, suggest
 from torchpolicy.spaces.leaves import Leaves, Spaces
@@ -87,7 +91,7 @@ def _read(stored: Any, source: str) -> Dataset:
         mask = (episode.infos or {}).get(MASK)
         # With only T entries, an episode's infos follow its actions and lack the first mask.
         if isinstance(mask, np.ndarray) and len(mask) == steps + 1:
-            masks.append(mask[:steps].astype(bool))
+            masks.append(mask[:steps])
         assert dataset.rewards is not None
         dataset.rewards[row : row + steps] = np.ravel(episode.rewards)
         dataset.terminated[row : row + steps] = np.ravel(episode.terminations)
@@ -102,7 +106,10 @@ def _read(stored: Any, source: str) -> Dataset:
     if _OWN_ENV in metadata:
         dataset.env = json.loads(metadata[_OWN_ENV])
     elif spec := metadata.get("eval_env_spec") or metadata.get("env_spec"):
-        dataset.env = _env_config(json.loads(spec))
+        spec = json.loads(spec)
+        dataset.env, dataset.all_wrappers = _env_config(spec), spec.get("additional_wrappers")
+    folder = Path(stored.storage.data_path).resolve()
+    dataset.folder = folder.parent if folder.name == "data" else folder
     return dataset
 
 
@@ -110,14 +117,25 @@ def _env_config(spec: dict[str, Any]) -> dict[str, Any]:
     """By its id, never by its entry point, which could name any function."""
     module = str(spec.get("entry_point")).partition(":")[0]
     kwargs = {k: v for k, v in (spec.get("kwargs") or {}).items() if k != "render_mode"}
-    if spec.get("max_episode_steps"):
-        kwargs["max_episode_steps"] = spec["max_episode_steps"]
-    wrappers = [
-        {"_target_": wrapper["entry_point"], **(wrapper["kwargs"] or {})}
-        for wrapper in spec.get("additional_wrappers") or []
-    ]
-    env_id = spec["id"] if spec["id"] in gymnasium.registry else f"{module}:{spec['id']}"
-    return {"id": env_id, "kwargs": kwargs, "wrappers": wrappers}
+    registered = gymnasium.registry.get(spec["id"])
+    if spec.get("max_episode_steps") or (registered and registered.max_episode_steps):
+        kwargs["max_episode_steps"] = spec.get("max_episode_steps") or -1
+    env_id = spec["id"] if registered else f"{module}:{spec['id']}"
+    return {"id": env_id, "kwargs": kwargs, "wrappers": []}
+
+
+def added_wrappers(dataset: Dataset, registered: EnvSpec | None) -> list[dict[str, Any]]:
+    """Those that the dataset's env had beyond the ones that its id brings."""
+    theirs, ours = dataset.all_wrappers or [], registered.additional_wrappers if registered else ()
+    recorded = [(each["entry_point"], each["kwargs"]) for each in theirs]
+    brought = [(x.entry_point, json.loads(json.dumps(x.kwargs, default=repr))) for x in ours]
+    if recorded[: len(ours)] != brought:
+        raise UserError("it is registered with other wrappers here than when it was recorded.")
+    for name in (name for name, arguments in recorded[len(ours) :] if arguments is None):
+        raise UserError(
+            f"the arguments of its wrapper {name} were not recorded.\nGive them in env.wrappers."
+        )
+    return [{"_target_": name, **arguments} for name, arguments in recorded[len(ours) :]]
 
 
 def write_minari(
@@ -137,7 +155,12 @@ def write_minari(
             f"{dataset_id} is not a Minari id.\nWrite it like hopper/expert-v0; a namespace "
             "needs two letters or more."
         ) from None
-    path: Path = minari.storage.get_dataset_path(dataset_id)
+    try:
+        path: Path = minari.storage.get_dataset_path(dataset_id)
+    except OSError as error:
+        raise UserError(
+            f"cannot use {error.filename}: {error.strerror}.\nSet MINARI_DATASETS_PATH."
+        ) from error
     if path.exists():
         raise UserError(
             f"the dataset {dataset_id} exists already, in {path}.\n"
@@ -145,24 +168,45 @@ def write_minari(
         )
     described: gymnasium.Env = gymnasium.Env()
     described.observation_space, described.action_space = spaces.observation, spaces.action
-    described.spec = _portable_spec(spec)
+    # The spec would hold the values of any environment variables, which may be secrets.
+    described.spec = None if PREFIX in json.dumps(env_config) else _portable_spec(spec)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r".* is (set to )?None")  # optional metadata
-            stored = minari.create_dataset_from_buffers(
-                dataset_id,
-                (minari.data_collector.EpisodeBuffer(**fields) for fields in episodes),
-                env=described,
-                algorithm_name=algorithm,
-                jpeg_encoding=False,  # which is lossy
-            )
-        stored.storage.update_metadata({_OWN_ENV: json.dumps(env_config)})
-    except BaseException as error:
-        shutil.rmtree(path, ignore_errors=True)
-        if isinstance(error, OSError):
-            raise UserError(f"could not write {path}: {error}.\nCheck its free space.") from error
-        raise
+        root = minari.storage.get_dataset_path()
+        # Written aside and then moved, so that a kill leaves no part of a dataset under its id.
+        with tempfile.TemporaryDirectory(dir=root, prefix=".partial-") as aside:
+            with mock.patch.dict(os.environ, MINARI_DATASETS_PATH=aside), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r".* is (set to )?None")  # optional metadata
+                with_room = _with_room_for(episodes, Path(aside))
+                stored = minari.create_dataset_from_buffers(
+                    dataset_id,
+                    (minari.data_collector.EpisodeBuffer(**fields) for fields in with_room),
+                    env=described,
+                    algorithm_name=algorithm,
+                    jpeg_encoding=False,  # which is lossy
+                )
+                stored.storage.update_metadata({_OWN_ENV: json.dumps(env_config)})
+            namespace = dataset_id.rpartition("/")[0]
+            if namespace and namespace not in minari.namespace.list_local_namespaces():
+                minari.namespace.create_namespace(namespace)
+            Path(aside, dataset_id).rename(path)
+    except OSError as error:
+        raise UserError(
+            f"could not write {path}: {error.strerror or error}.\n"
+            "Check its free space, or set MINARI_DATASETS_PATH."
+        ) from error
     return path
+
+
+def _with_room_for(episodes: Iterator[dict[str, Any]], folder: Path) -> Iterator[dict[str, Any]]:
+    """HDF5 can abort the process on a full disk, so a trial file meets that first."""
+    for episode in episodes:
+        size = 2 * sum(np.asarray(x).nbytes for x in tree_leaves(episode)) + 2**19
+        written = sum(file.stat().st_size for file in folder.rglob("*.hdf5"))
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
+            trial.seek(written)  # against a limit on a file's size
+            while size > 0:
+                size -= trial.write(bytes(min(size, 2**20)))
+        yield episode
 
 
 def _portable_spec(spec: EnvSpec | None) -> EnvSpec | None:

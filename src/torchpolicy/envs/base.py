@@ -2,17 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchpolicy.envs.reading import MisreadError, read_mask
 from torchpolicy.errors import UserError
 from torchpolicy.spaces.checks import Checker, Fault, first_non_finite
 from torchpolicy.spaces.leaves import Leaves, Spaces
 from torchpolicy.spaces.masks import MASK, MaskLayout
 
 Endings = dict[int, dict[str, Any]]  # the last info of each row whose episode has just ended
+ANY_ROW = -1
 
 
 class Episode(NamedTuple):
@@ -30,6 +33,8 @@ class BatchedEnv(ABC):
     """
 
     backend: str  # for result.json
+    time_limit: int | None = None  # of an episode, if the env states one
+    first_row = 0  # for messages: its place in a larger batch
 
     def __init__(self, name: str, spaces: Spaces, num_envs: int, use_masks: bool) -> None:
         self.name, self.spaces, self.num_envs = name, spaces, num_envs
@@ -54,6 +59,13 @@ class BatchedEnv(ABC):
         self._returns = np.zeros(num_envs)
         self._flags_set = True
         self.may_replay, self.replayed_steps = True, 0  # by `load_state`
+        self.not_restored: str | None = None  # an attribute that `load_state` left different
+        # The row whose step or reset is under way. It stays set if that fails.
+        self.waiting_for: int | None = None
+
+    @property
+    def steps(self) -> int:
+        return self._steps
 
     @abstractmethod
     def _reset(self, seeds: Sequence[int]) -> None:
@@ -75,25 +87,34 @@ class BatchedEnv(ABC):
 
     def reset(self, seeds: Sequence[int]) -> None:
         self.active = list(range(self.num_envs))
-        self._reset(seeds)
-        self._started[:], self._returns[:] = self._steps, 0
+        self._started[:], self._returns[:], self.waiting_for = self._steps, 0, ANY_ROW
+        with self.naming_faults():
+            self._reset(seeds)
         self._episode_start[:] = self._flags_set = True
+        self.rewards[:] = 0
         self.check()
+        self.waiting_for = None
 
     def step(self, actions: list[np.ndarray]) -> list[Episode]:
         """Takes one array for each leaf of the action space. Returns the episodes that ended."""
         if self._flags_set:
             self.terminated[:] = self.truncated[:] = self._episode_start[:] = False
-        endings = self._step(actions)
         self._steps += 1
+        self.waiting_for = ANY_ROW
+        try:
+            endings = self._step(actions)
+        except MisreadError as error:
+            raise self._unreadable(error.fault) from None
         self._returns += self.rewards
         self._flags_set = bool(endings)
         if self._floats_suffice and not endings:  # the usual step: the quickest look at it
             for array in self._floats:
                 if not math.isfinite(array.dot(array)):
                     self.check()
+            self.waiting_for = None
             return []
         self.check()
+        self.waiting_for = None
         episodes = []
         for row, info in endings.items():
             length = self._steps - self._started.item(row)
@@ -109,20 +130,54 @@ class BatchedEnv(ABC):
                 fault = fault or (
                     first_non_finite(name, array) if array.dtype.kind == "f" else None
                 )
-        if self._checks_masks and (row := self.masks.first_empty_row(self.frame)) is not None:
-            fault = fault or Fault(MASK, row, "no legal action")
+        if self._checks_masks and not fault:
+            fault = self._mask_fault()
         if fault:
-            field = fault.name.replace("obs", "observation", 1)
             raise UserError(
-                f"{self.name} (env {fault.row}) returned {fault.what} in its {field} at step "
-                f"{self._steps}, which is step {self._steps - self._started[fault.row]} of its "
-                "episode.\nFix the env; nothing was learned from that step."
+                f"{self.describe(fault.row)} returned {fault.what} in its {self._where(fault)}.\n"
+                "Fix the env; nothing was learned from that step."
             )
+
+    def _mask_fault(self) -> Fault | None:
+        try:
+            row = self.masks.first_empty_row(self.frame)
+        except UserError:  # a mask in the observation holds more than flags
+            with self.naming_faults():
+                for row in range(self.num_envs):
+                    read_mask(
+                        self.masks, tuple(self.frame[k][row] for k in self.masks.observed), row
+                    )
+            raise
+        return None if row is None else Fault(MASK, row, "no legal action")
+
+    def describe(self, row: int) -> str:
+        return self.name if row == ANY_ROW else f"{self.name} (env {self.first_row + row})"
+
+    def _where(self, fault: Fault) -> str:
+        field, age = (
+            fault.name.replace("obs", "observation", 1),
+            self._steps - self._started[fault.row],
+        )
+        return f"{field} at step {self._steps}, which is step {age} of its episode"
+
+    def _unreadable(self, fault: Fault) -> UserError:
+        what, _, fix = fault.what.partition("\n")
+        return UserError(
+            f"{self.describe(fault.row)} returned an unreadable {self._where(fault)}: "
+            f"{what.rstrip('.')}.\n{fix or 'Correct the value, or the space that describes it.'}"
+        )
+
+    @contextmanager
+    def naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except MisreadError as error:
+            raise self._unreadable(error.fault) from None
 
     def state(self) -> dict[str, Any]:
         return {
             "backend": self.backend,
-            "snapshot": self._snapshot(),
+            "snapshot": self._snapshot() if self.waiting_for is None else None,
             "frame": self.frame,
             "rewards": self.rewards,
             "steps": self._steps,

@@ -14,9 +14,10 @@ from torchpolicy.envs.tensor_env import TensorEnv
 Outcome = tuple[Tensor, Tensor, Tensor]
 
 
-class _Classic(TensorEnv):
+class Classic(TensorEnv):
     original: type[gymnasium.Env]
     first_states: tuple[list[float], list[float]]  # uniform between these
+    all_states: tuple[list[float], list[float]]  # the box in which it is compared with the original
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,11 +30,12 @@ class _Classic(TensorEnv):
         return (low + (high - low) * rng.random((len(low), count))).T
 
 
-class CartPole(_Classic):
+class CartPole(Classic):
     """Barto, Sutton and Anderson 1983. The state is the observation."""
 
     original = originals.CartPoleEnv
     first_states = [-0.05] * 4, [0.05] * 4
+    all_states = [-3.0, -3.0, -0.3, -3.0], [3.0, 3.0, 0.3, 3.0]
     pays_from = 16
 
     def __init__(self, sutton_barto_reward: bool = False) -> None:
@@ -52,11 +54,12 @@ class CartPole(_Classic):
         return state, torch.ones_like(angle) if self._pays_to_live else -fallen.float(), fallen
 
 
-class Pendulum(_Classic):
+class Pendulum(Classic):
     """The state is the angle from upright, and its rate."""
 
     original = originals.PendulumEnv
     first_states = [-math.pi, -1.0], [math.pi, 1.0]
+    all_states = [-math.pi, -8.0], [math.pi, 8.0]
 
     def __init__(self, g: float = 10.0) -> None:
         super().__init__()
@@ -74,11 +77,12 @@ class Pendulum(_Classic):
         return torch.stack([angle.cos(), angle.sin(), spin], 1)
 
 
-class Acrobot(_Classic):
+class Acrobot(Classic):
     """Sutton and Barto's. The state is the angles of the shoulder and elbow, and their rates."""
 
     original = originals.AcrobotEnv
     first_states = [-0.1] * 4, [0.1] * 4
+    all_states = [-math.pi, -math.pi, -10.0, -20.0], [math.pi, math.pi, 10.0, 20.0]
 
     def step(self, state: Tensor, action: Tensor, noise: Any) -> Outcome:
         torque, seconds = action.to(state.dtype) - 1, 0.2
@@ -113,11 +117,12 @@ class Acrobot(_Classic):
         return torch.stack([shoulder.cos(), shoulder.sin(), elbow.cos(), elbow.sin(), *spins], 1)
 
 
-class MountainCar(_Classic):
+class MountainCar(Classic):
     """Moore 1990. The state is the observation."""
 
     original: type[gymnasium.Env] = originals.MountainCarEnv
     first_states = [-0.6, 0.0], [-0.4, 0.0]
+    all_states = [-1.2, -0.07], [0.6, 0.07]
 
     def __init__(self, goal_velocity: float = 0) -> None:
         super().__init__()

@@ -2,20 +2,25 @@
 
 import dataclasses
 import importlib
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 
+from torchpolicy.envs.reading import is_stock, layers
 from torchpolicy.errors import UserError, missing_extra, suggest
 
 _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "opencv": "atari"}
 _EXTRAS |= {"pygame": "video"}
+
+
+# Their statistics would be missing from checkpoints and exports, and differ in evaluation.
+_NORMALIZERS = {"NormalizeObservation": "observations", "NormalizeReward": "returns"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +28,8 @@ class EnvFactory:
     name: str
     make: Callable[..., Any]
     wrappers: tuple[Callable[..., Any], ...] = ()
+    # A script may have changed an env's class, which another process would import afresh.
+    class_values: dict[type, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     def __call__(self, **kwargs: Any) -> Any:
         with explained(self.name):
@@ -34,15 +41,55 @@ class EnvFactory:
                     raise UserError(f"{self.name}'s __init__ must first call super().__init__().")
                 if self.wrappers:
                     raise UserError(f"{self.name} is a tensor env, so it takes no env.wrappers.")
+                return env
             for wrap in self.wrappers:
-                env = wrap(env)
-        if "<NormalizeObservation<" in str(env):
-            warnings.warn(
-                "NormalizeObservation's statistics are not saved or exported with the policy. "
-                "Remove it: the policy normalises observations itself.",
-                stacklevel=1,
-            )
+                env = _wrapped(env, wrap)
+        if is_stock(type(env.unwrapped)):
+            self.remember(type(env.unwrapped))
+        _refuse_normalizers(env)
         return env
+
+    def remember(self, kind: object) -> None:
+        if isinstance(kind, type):
+            values = {k: x for k, x in vars(kind).items() if not k.startswith("_")}
+            self.class_values[kind] = {k: x for k, x in values.items() if _is_setting(x)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for kind, values in self.class_values.items():
+            for name, value in values.items():
+                setattr(kind, name, value)
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return 0 < len(value) <= 256 and all(map(_is_setting, value))
+    is_small_array = isinstance(value, np.ndarray) and value.size <= 256
+    return is_small_array or isinstance(value, int | float | str | np.number)
+
+
+def _wrapped(env: Any, wrap: Callable[..., Any]) -> Any:
+    try:
+        wrapped = wrap(env)
+    except (ValueError, AssertionError) as error:
+        raise UserError(
+            f"a wrapper refused {env}: {error}\nCheck env.kwargs and env.wrappers."
+        ) from error
+    if not isinstance(wrapped, gymnasium.Env | gymnasium.vector.VectorEnv):
+        raise UserError(f"a wrapper returned a {type(wrapped).__name__}. It must return an env.")
+    return wrapped
+
+
+def _refuse_normalizers(env: Any) -> None:
+    members = getattr(env.unwrapped, "envs", None) if hasattr(env, "num_envs") else None
+    inner = [x for x in members or () if isinstance(x, gymnasium.Env)][:1]
+    kinds = [kind for x in (env, *inner) for layer in layers(x) for kind in type(layer).__mro__]
+    for name in (x.__name__ for x in kinds if is_stock(x) and x.__name__ in _NORMALIZERS):
+        env.close()
+        raise UserError(
+            f"the env has a {name} wrapper, so it would be scored in units that keep changing.\n"
+            f"Remove it: the policy normalises {_NORMALIZERS[name]} itself, and saves how."
+        )
 
 
 def is_tensor_env(kind: object) -> bool:
@@ -52,6 +99,12 @@ def is_tensor_env(kind: object) -> bool:
 
 
 def from_spec(spec: EnvSpec, kwargs: dict[str, Any]) -> Callable[..., Any]:
+    limit = kwargs.get("max_episode_steps")
+    if limit is not None and not (type(limit) is int and (limit > 0 or limit == -1)):
+        raise UserError(
+            f"env.kwargs.max_episode_steps={limit} is not possible.\n"
+            "Give a whole number from 1 up, written without an exponent; or -1 for no limit."
+        )
     if spec.entry_point is None and spec.vector_entry_point is not None:
         return partial(gymnasium.make_vec, spec, **kwargs)
     if is_tensor_env(spec.entry_point):

@@ -9,6 +9,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from torchpolicy.envs.reading import is_stock, layers
+from torchpolicy.fingerprints import fingerprints, first_change
 from torchpolicy.spaces.leaves import Leaves
 
 # An env is replayed from its seeded first reset or, once that lies this many steps back, from the
@@ -18,8 +20,11 @@ LONGEST = 200_000  # an episode that lasts longer is not replayed
 
 
 class Journal:
-    def __init__(self, actions: Leaves, envs: list[gymnasium.Env], dear_steps: bool) -> None:
+    def __init__(
+        self, actions: Leaves, envs: list[gymnasium.Env], dear_steps: bool, is_whole: bool = True
+    ) -> None:
         """With `dear_steps`, only the episode in progress is ever replayed."""
+        self.is_whole = is_whole  # a replay repeats all that the envs have been through
         self._span = 1 if dear_steps else SPAN
         self._leaves, self._envs = list(actions.values()), envs
         self._bytes = [bytearray() for _ in self._leaves]  # [steps, envs, *shape] of each leaf
@@ -42,6 +47,7 @@ class Journal:
         """Call just before the env's reset."""
         if self._now - self._origins[row] >= self._span:
             self._origins[row], self._random_states[row] = self._now, self._random_state(row)
+            self.is_whole = False
 
     def rewind(self, row: int) -> bool:
         """Whether the env now needs a reset. If not, its first, seeded reset is the origin."""
@@ -61,6 +67,13 @@ class Journal:
     def agrees_with(self, state: dict[str, Any]) -> bool:
         return self._current_random_states() == state["current_random_states"]
 
+    def changed_attribute(self, state: dict[str, Any]) -> str | None:
+        """One that outlasts a reset, and so was not brought back by a replay of recent steps."""
+        for saved, env in zip(state.get("attributes") or (), self._envs, strict=False):
+            if name := first_change(saved, _attributes(env)):
+                return name
+        return None
+
     def state(self) -> dict[str, Any] | None:
         if min(self._origins) < self._first:
             return None
@@ -70,12 +83,14 @@ class Journal:
             "origins": list(self._origins),
             "random_states": list(self._random_states),
             "current_random_states": self._current_random_states(),
+            "attributes": None if self.is_whole else [*map(_attributes, self._envs)],
         }
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._bytes = [bytearray(log.tobytes()) for log in state["bytes"]]
         self._first, self._now = state["steps"]
         self._origins, self._random_states = state["origins"], state["random_states"]
+        self.is_whole = not (state.get("attributes") or any(self._origins))
 
     def _random_state(self, row: int) -> Any:
         # Not through `np_random`, which would give an env that has no generator an unseeded one.
@@ -84,3 +99,9 @@ class Journal:
 
     def _current_random_states(self) -> list[str]:
         return [repr(self._random_state(row)) for row in range(len(self._envs))]
+
+
+def _attributes(env: gymnasium.Env) -> dict[str, int]:
+    own = [layer for layer in layers(env) if not is_stock(type(layer))]
+    named = {f"{type(x).__name__}.{name}": value for x in own for name, value in vars(x).items()}
+    return fingerprints({k: x for k, x in named.items() if not k.endswith("._np_random_seed")})

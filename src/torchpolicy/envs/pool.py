@@ -1,5 +1,6 @@
 """Envpool's C++ versions of Gymnasium's envs, which it steps on threads of its own."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,18 @@ from gymnasium.envs.registration import EnvSpec
 from torchpolicy.config.schema import EnvConfig
 from torchpolicy.envs.base import BatchedEnv, Endings
 from torchpolicy.envs.factory import arguments_of
+from torchpolicy.envs.reading import is_stock
 from torchpolicy.errors import UserError, missing_extra
 from torchpolicy.processes import allotted_cores
 from torchpolicy.spaces.leaves import Spaces
 
 NO_LIMIT = 2**31 - 1
+# Arguments in Gymnasium's registry that envpool has no setting for, since the id implies them.
+_IMPLIED: dict[str, dict[str, Any]] = {
+    "FrozenLake-v1": {"map_name": "4x4"},
+    "FrozenLake8x8-v1": {"map_name": "8x8"},
+    "LunarLanderContinuous-v3": {"continuous": True},
+}
 _ATARI_WRAPPERS = {
     "gymnasium.wrappers.AtariPreprocessing": {"frame_skip": "frame_skip", "noop_max": "noop_max"},
     "gymnasium.wrappers.FrameStackObservation": {"stack_size": "stack_num"},
@@ -29,9 +37,20 @@ def pool_arguments(spec: EnvSpec, config: EnvConfig) -> dict[str, Any]:
     task = spec.id.removeprefix("ALE/")
     if task not in envpool.list_all_envs():
         raise UserError(f"envpool has no {spec.id}.\nRemove env.backend=envpool.")
-    known, given = set(envpool.make_spec(task).config._fields), arguments_of(spec, config.kwargs)
+    known, given = set(envpool.make_spec(task).config._fields), arguments_of(spec, config.arguments)
     limit = given.pop("max_episode_steps")
-    arguments = {k: x for k, x in given.items() if k in config.kwargs or k in known}
+    if not is_stock(spec.entry_point) or spec.additional_wrappers:
+        raise UserError(
+            f"{spec.id} is registered with code of your own, which envpool would not run.\n"
+            "Remove env.backend=envpool."
+        )
+    implied = _IMPLIED.get(task, {})
+    if spec.namespace == "ALE":
+        game = re.sub(r"(?<=.)(?=[A-Z])", "_", spec.name).lower()
+        implied = {"game": game, "frameskip": 4, "max_num_frames_per_episode": 108_000}
+    arguments = {k: x for k, x in given.items() if k not in implied or x != implied[k]}
+    if task in _IMPLIED and not implied.keys() <= given.keys():
+        raise UserError(f"{spec.id} is not the env that envpool has.\nRemove env.backend=envpool.")
     if spec.namespace == "ALE":
         if limit:
             raise UserError(

@@ -16,6 +16,7 @@ from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces, Tensors, as_tensor
 from torchpolicy.spaces.masks import MASK, MaskLayout
 
 STATE, START, NOISE, FINAL = "env_state", "env_start", "env_noise", "final."
+MISFIT = "misfit."
 
 
 class Simulator(nn.Module):
@@ -23,6 +24,7 @@ class Simulator(nn.Module):
 
     Returns the first three for the next step, the frame to act on, `rewards`, `terminated`,
     `truncated`, and as `final.NAME` the observation, age and total reward before any reset.
+    `misfit.NAME` flags the rows where whole numbers did not fit NAME's narrower type.
     """
 
     anchor: Tensor  # shows the device, also where the env has no tensors of its own
@@ -30,6 +32,7 @@ class Simulator(nn.Module):
     def __init__(self, env: TensorEnv, name: str, use_masks: bool, traced: bool) -> None:
         super().__init__()
         self.env, self.name, self._traced = env, name, traced
+        self._misfits: Tensors = {}
         self.register_buffer("anchor", next(env.buffers(), torch.empty(0)).new_empty(0))
         for kind in ("observation_space", "action_space"):
             if not hasattr(env, kind):
@@ -82,6 +85,7 @@ class Simulator(nn.Module):
 
     def forward(self, inputs: Tensors) -> Tensors:
         age = inputs["age"] + 1
+        self._misfits.clear()
         actions = self._actions.nest({name: inputs[name].clone() for name in self._actions})
         outcome = self.env.step(_nested(STATE, inputs), actions, _nested(NOISE, inputs))
         if not (isinstance(outcome, tuple) and len(outcome) == 3):
@@ -105,7 +109,8 @@ class Simulator(nn.Module):
         }
         return {
             **following,
-            **self.frame(following),
+            **self._frame(following),
+            **self._misfits,
             **{FINAL + name: value for name, value in final.items()},
             "age": torch.where(ended, 0, age),
             "total_reward": torch.where(ended, 0.0, total),
@@ -115,7 +120,11 @@ class Simulator(nn.Module):
             "truncated": truncated,
         }
 
-    def frame(self, states: Tensors) -> Tensors:
+    def first_frame(self, states: Tensors) -> Tensors:
+        self._misfits.clear()
+        return self._frame(states) | self._misfits
+
+    def _frame(self, states: Tensors) -> Tensors:
         state, rows = _nested(STATE, states), len(next(iter(states.values())))
         frame = self._observe(state, rows)
         if self.spaces.masked:
@@ -150,7 +159,11 @@ class Simulator(nn.Module):
                 f"{self.name} returned floats as its {what}, which has the type {dtype}.\n"
                 f"Return that type{other}."
             )
-        return value.reshape(shape).to(dtype)
+        value, result = value.reshape(shape), value.reshape(shape).to(dtype)
+        if not dtype.is_floating_point and torch.promote_types(value.dtype, dtype) != dtype:
+            changed = (result != value).reshape(shape[0], -1).any(1)
+            self._misfits[MISFIT + what] = changed | self._misfits.get(MISFIT + what, False)
+        return result
 
 
 def _named(prefix: str, values: Any) -> dict[str, Any]:

@@ -1,19 +1,26 @@
 """From the `env` config to a batch of envs."""
 
 import inspect
+import logging
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
+import gymnasium
 from gymnasium.vector import VectorEnv
 
 from torchpolicy.config.schema import EnvConfig
 from torchpolicy.config.targets import locate
+from torchpolicy.devices import CPU
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.envs.classic_control import TWINS
+from torchpolicy.envs.comparison import differ
 from torchpolicy.envs.factory import EnvFactory, from_spec, is_tensor_env, look_up
 from torchpolicy.envs.pool import PoolEnvs, pool_arguments
+from torchpolicy.envs.reading import is_stock
 from torchpolicy.envs.subprocesses import SubprocessEnvs
 from torchpolicy.envs.sync import SyncEnvs
 from torchpolicy.envs.tensor import TensorEnvs
@@ -21,7 +28,9 @@ from torchpolicy.envs.tensor_env import TensorEnv
 from torchpolicy.envs.vector import VectorEnvs
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode
+from torchpolicy.seeding import own_global_streams
 
+log = logging.getLogger(__name__)
 Seeds = Callable[[int], int]  # by row
 
 
@@ -33,10 +42,9 @@ class EnvSource:
         config: EnvConfig,
         make: Callable[[], Any] | None = None,
         dear_steps: bool = False,
-        eager: bool = False,
+        compile: bool | str = "auto",
     ) -> None:
-        self.config, self._dear_steps = config, dear_steps
-        self._mode = Mode.EAGER if eager else Mode.COMPILE  # the most that a tensor env may get
+        self.config, self._dear_steps, self._compile = config, dear_steps, compile
         if make is None and config.id is None:
             raise UserError(
                 "this run's env came from Python, so it has no id.\n"
@@ -48,8 +56,30 @@ class EnvSource:
         self._spec = None
         if make is None:
             self._spec = look_up(str(config.id))
-            make = from_spec(self._spec, config.kwargs)
+            make = from_spec(self._spec, config.arguments)
         self.factory = EnvFactory(config.id or "the env", make, wrappers)
+        self.factory.remember(self._spec.entry_point if self._spec else make)
+        self.only_env: gymnasium.Env | None = None  # if training shares it with evaluation
+        self.batches: list[BatchedEnv] = []  # all that it has opened in this process
+        self._made: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_made": None, "batches": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _made=WeakValueDictionary())
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether it is all Gymnasium's own code, of which any number of copies can run."""
+        stock_wrappers = all(each.target.startswith("gymnasium.") for each in self.config.wrappers)
+        return self._spec is not None and is_stock(self._spec.entry_point) and stock_wrappers
+
+    def rendering(self) -> EnvFactory:
+        """A factory of envs that can be filmed, if they have an id."""
+        if self._spec is None:
+            return self.factory
+        return replace(self.factory, make=partial(self.factory.make, render_mode="rgb_array"))
 
     def open(self, count: int, seed_of: Seeds) -> BatchedEnv:
         """`count` of the env itself, already reset. A vector env brings its own number."""
@@ -60,7 +90,9 @@ class EnvSource:
             env = SubprocessEnvs(
                 name, self.factory, seeds, config.action_masks, config.log_info, self._dear_steps
             )
-        elif isinstance(first := self.factory(), TensorEnv):
+        elif isinstance(
+            first := self._new() if self.only_env is None else self.only_env, TensorEnv
+        ):
             if config.backend == "sync":
                 raise UserError(f"{name} is a tensor env. Remove env.backend=sync.")
             return self._batch_of(first, count, seed_of)
@@ -68,14 +100,25 @@ class EnvSource:
             seeds = [seed_of(row) for row in range(first.num_envs)]
             env = VectorEnvs(name, first, seeds, config.action_masks)
         else:
-            envs = [first, *(self.factory() for _ in range(count - 1))]
-            if len({id(each.unwrapped) for each in envs}) < count:
-                raise UserError("env= returned the same env twice. Make a new one on each call.")
+            envs = [first, *(self._new() for _ in range(count - 1))]
             name = config.id or type(first.unwrapped).__name__
             seeds = [seed_of(row) for row in range(count)]
             env = SyncEnvs(name, envs, seeds, config.action_masks, self._dear_steps)
+            env.borrowed = self.only_env is not None
         env.may_replay = config.replay_on_resume
         env.check()
+        self.batches.append(env)
+        return env
+
+    def _new(self) -> Any:
+        env = self.factory()
+        if not isinstance(env, TensorEnv):  # which holds no episode
+            if id(env.unwrapped) in self._made:
+                raise UserError(
+                    "env= returned the same env twice.\nMake a new one on each call; or, to train "
+                    "and evaluate on a single env, use env.num_envs=1 with loss=ppo, a2c or dyna."
+                )
+            self._made[id(env.unwrapped)] = env.unwrapped
         return env
 
     def stand_in(self, count: int) -> str | None:
@@ -86,7 +129,20 @@ class EnvSource:
         # A twin gives no `info`, and DYNA takes its real steps from Python.
         possible = config.backend == "auto" and not (self._dear_steps or config.log_info)
         twin = self._twin() if possible else None
-        return "tensor" if twin is not None and count >= twin.pays_from else None
+        pays = twin is not None and count >= twin.pays_from
+        return "tensor" if pays and not self._twin_differs else None
+
+    @cached_property
+    def _twin_differs(self) -> bool:
+        with own_global_streams(0, CPU), closing(self.factory()) as original:
+            if different := differ(original, self._make_twin()):
+                log.info("%s steps unlike its tensor version, which is not used.", self.config.id)
+        return different
+
+    def _make_twin(self) -> Any:
+        spec = replace(self._spec, entry_point=self._twin())  # type: ignore[type-var]
+        assert spec is not None
+        return EnvFactory(self.factory.name, from_spec(spec, self.config.arguments))()
 
     def open_for_training(self, count: int, seed_of: Seeds) -> BatchedEnv:
         name, backend = self.factory.name, self.stand_in(count)
@@ -99,10 +155,11 @@ class EnvSource:
                 raise UserError("env.backend=envpool needs an env.id. Remove it, or env=.")
             seeds = [seed_of(row) for row in range(count)]
             return PoolEnvs(name, pool_arguments(self._spec, self.config), original.spaces, seeds)
-        make = self.factory
-        if (twin := self._twin()) is not None and self._spec is not None:
-            twins_spec = replace(self._spec, entry_point=twin)  # type: ignore[arg-type]
-            make = EnvFactory(name, from_spec(twins_spec, self.config.kwargs))
+        make: Callable[[], Any] = self.factory
+        if (twin := self._twin()) is not None:
+            make = self._make_twin
+            if twin in TWINS.values() and self._twin_differs:  # a user's may differ on purpose
+                raise UserError(f"{name} has been changed.\nRemove env.backend=tensor.")
         elif not isinstance(original, TensorEnvs):
             raise UserError(
                 f"{name} has no tensor version that takes these wrappers and arguments.\n"
@@ -137,6 +194,10 @@ class EnvSource:
         name = self.config.id or type(env).__name__
         if self.config.log_info:
             raise UserError(f"{name} in tensors gives no info. Remove env.log_info.")
-        batch = TensorEnvs(name, env, count, self.config.action_masks, self._mode)
+        # No check can see a Python counter that has stopped, so a user's env is traced on request.
+        traced = type(env) in TWINS.values() if self._compile == "auto" else self._compile
+        mode = Mode.COMPILE if traced else Mode.EAGER
+        batch = TensorEnvs(name, env, count, self.config.action_masks, mode)
         batch.reset([seed_of(0)])
+        self.batches.append(batch)
         return batch

@@ -1,16 +1,21 @@
 """Gymnasium envs, stepped one after another in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from torchpolicy.envs import reading
 from torchpolicy.envs.base import BatchedEnv, Endings, may_give_masks
 from torchpolicy.envs.journal import Journal
+from torchpolicy.envs.reading import layers, read_column, read_flag, read_observations
 from torchpolicy.errors import UserError
-from torchpolicy.spaces.leaves import Arrays, Spaces
+from torchpolicy.seeding import generators_kept, seed_globals
+from torchpolicy.spaces.leaves import Spaces
 from torchpolicy.spaces.masks import MASK
+
+_FALSE = np.False_
 
 
 class SyncEnvs(BatchedEnv):
@@ -23,72 +28,88 @@ class SyncEnvs(BatchedEnv):
         seeds: Sequence[int],
         use_masks: bool,
         dear_steps: bool = False,
+        first_row: int = 0,
     ) -> None:
-        self.envs, self._dear_steps = envs, dear_steps
+        self.envs, self._dear_steps, self.first_row = envs, dear_steps, first_row
+        # For a lone env that evaluation borrows: called after an episode, before the next reset.
+        self.between_episodes: Callable[[], bool] | None = None
+        self.borrowed = False  # then another batch closes the envs
         first = envs[0]
-        for env in envs:
-            if (env.observation_space, env.action_space) != (
-                first.observation_space,
-                first.action_space,
-            ):
+        for kind in ("observation_space", "action_space"):
+            if not isinstance(getattr(first, kind, None), gymnasium.Space):
+                raise UserError(f"{name} needs a Gymnasium space as its {kind}.")
+            if any(getattr(env, kind) != getattr(first, kind) for env in envs[1:]):
                 raise UserError(f"copies of {name} have different spaces. Make them all the same.")
-        starts = [self._seeded_reset(name, env, s) for env, s in zip(envs, seeds, strict=True)]
+        starts = [_reset(env, seed=seed) for env, seed in zip(envs, seeds, strict=True)]
         self._mask_in_info = MASK in starts[0][1]
         wanted = may_give_masks(first.observation_space, first.action_space, use_masks)
         masked = wanted and (self._mask_in_info or _has_mask_method(first))
         self._expects_no_mask = wanted and not masked
         spaces = Spaces(first.observation_space, first.action_space, masked)
         super().__init__(name, spaces, len(envs), use_masks)
-        self._columns = [(self.frame[name], leaf) for name, leaf in self.obs.items()]
-        self._start(starts)
-
-    @staticmethod
-    def _seeded_reset(name: str, env: gymnasium.Env, seed: int) -> tuple[Any, dict[str, Any]]:
-        start = env.reset(seed=seed)
-        if not (isinstance(start, tuple) and len(start) == 2 and isinstance(start[1], dict)):
-            raise UserError(f"{name}'s reset must return (observation, info), as in Gymnasium 1.")
-        return start
-
-    def _start(self, starts: list[tuple[Any, dict[str, Any]]]) -> None:
-        self._journal = Journal(self.actions, self.envs, self._dear_steps)
-        for row, (obs, info) in enumerate(starts):
-            self._check_shapes(obs)
-            self._show(row, obs, info)
+        limits = [x for x in layers(first) if isinstance(x, gymnasium.wrappers.TimeLimit)]
+        self.time_limit = min((each._max_episode_steps for each in limits), default=None)
+        self._journal = Journal(self.actions, envs, dear_steps)
+        with self.naming_faults():
+            for row, (obs, info) in enumerate(starts):
+                self._show(row, obs, info)
 
     def _reset(self, seeds: Sequence[int]) -> None:
-        self._start([env.reset(seed=seed) for env, seed in zip(self.envs, seeds, strict=True)])
+        self._journal = Journal(self.actions, self.envs, self._dear_steps, is_whole=False)
+        for row, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
+            self.waiting_for = row
+            seed_globals(seed)  # for an env that draws its start from those
+            self._show(row, *_reset(env, seed=seed))
 
     def _step(self, actions: list[np.ndarray]) -> Endings:
         self._journal.record(actions)
         envs, active, masked = self.envs, self.active, self.spaces.masked
-        each, observations, rewards, endings = self._unbatch(actions), [], [], {}
+        each, observations, rewards = self._unbatch(actions), [], []
+        endings: Endings = {}
         for row in active:
-            obs, reward, terminated, truncated, info = envs[row].step(each[row])
-            if terminated or truncated:
-                self.terminated[row], self.truncated[row] = bool(terminated), bool(truncated)
-                self._write(self.final, row, obs)
-                endings[row] = dict(info)  # the env may reuse it
-                self._journal.episode_ends(row)
-                obs, info = envs[row].reset()
+            self.waiting_for = row
+            try:
+                result = envs[row].step(each[row])
+            except (ValueError, TypeError, AssertionError) as error:
+                reading.explain_old_api(error, envs[row], "step")
+                raise
+            if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
+                reading.unpacked(result, envs[row], "step")
+            obs, reward, terminated, truncated, info = result
+            goes_on = (terminated is False or terminated is _FALSE) and (
+                truncated is False or truncated is _FALSE
+            )
+            if not goes_on and self._ends(row, terminated, truncated):
+                # Before the reset, since the env may reuse any of them.
+                read_observations(self.final, self.obs, [row], [obs])
+                reward = reading.read(reward, (), self.rewards.dtype, "reward", row).item()
+                endings[row] = dict(info)
+                obs, info = self._start_episode(row)
             if masked:
                 self._show_mask(row, info)
             observations.append(obs)
             rewards.append(reward)
         if self._expects_no_mask and MASK in info:
             raise self._mask_is_missing()
-        rows = slice(None) if len(active) == len(envs) else active
-        try:  # all rows at once, which is quicker
-            self.rewards[rows] = rewards
-            for array, leaf in self._columns:
-                column = [leaf.pick(obs) for obs in observations] if leaf.path else observations
-                if np.shape(column[0]) != leaf.shape:
-                    raise ValueError  # rather than be broadcast
-                array[rows] = column
-        except (KeyError, IndexError, TypeError, ValueError):  # often an axis too many
-            for row, obs, reward in zip(active, observations, rewards, strict=True):
-                self.rewards[row] = self._scalar(reward)
-                self._write(self.frame, row, obs)
+        read_column(self.rewards, active, rewards, "reward")
+        read_observations(self.frame, self.obs, active, observations)
         return endings
+
+    def _ends(self, row: int, terminated: Any, truncated: Any) -> bool:
+        self.terminated[row] = terminated = read_flag(terminated, "terminated", row)
+        self.truncated[row] = truncated = read_flag(truncated, "truncated", row)
+        return bool(terminated or truncated)
+
+    def _start_episode(self, row: int) -> Sequence[Any]:
+        self._journal.episode_ends(row)
+        if self.between_episodes is not None:
+            self.waiting_for = None
+            try:
+                with generators_kept(layers(self.envs[row])):
+                    self._journal.is_whole &= not self.between_episodes()
+            finally:
+                self.waiting_for = row
+        return _reset(self.envs[row])
 
     def _unbatch(self, actions: list[np.ndarray]) -> Any:
         # Copies, since an env may keep or change its action.
@@ -99,7 +120,7 @@ class SyncEnvs(BatchedEnv):
         return [self.actions.nest(dict(zip(self.actions, row, strict=True))) for row in rows]
 
     def _show(self, row: int, obs: Any, info: dict[str, Any]) -> None:
-        self._write(self.frame, row, obs)
+        read_observations(self.frame, self.obs, [row], [obs])
         if self.spaces.masked:
             self._show_mask(row, info)
 
@@ -109,44 +130,13 @@ class SyncEnvs(BatchedEnv):
         mask = (
             info[MASK] if self._mask_in_info else self.envs[row].get_wrapper_attr("action_masks")()
         )
-        self.frame[MASK][row] = self.masks.flatten(mask)
+        self.frame[MASK][row] = reading.read_mask(self.masks, mask, row)
 
     def _mask_is_missing(self) -> UserError:
         return UserError(
             f"{self.name} gives info['{MASK}'] only some of the time.\n"
             "Give it on reset and on every step, or set env.action_masks=false."
         )
-
-    def _write(self, arrays: Arrays, row: int, obs: Any) -> None:
-        try:
-            for name, leaf in self.obs.items():
-                value = leaf.pick(obs)
-                if getattr(value, "shape", None) == leaf.shape or not leaf.shape:
-                    arrays[name][row] = value
-                else:  # never by broadcasting, which would hide a wrong size
-                    arrays[name][row] = np.reshape(value, leaf.shape)
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            self._check_shapes(obs)
-            raise UserError(
-                f"{self.name} returned an observation that does not fit {self.obs.space}: {error}."
-            ) from error
-
-    def _check_shapes(self, obs: Any) -> None:
-        for name, leaf in self.obs.items():
-            try:
-                shape = np.shape(leaf.pick(obs))
-            except (KeyError, IndexError, TypeError):
-                raise UserError(f"{self.name}'s observation lacks its space's {name}.") from None
-            if [n for n in shape if n != 1] != [n for n in leaf.shape if n != 1]:
-                raise UserError(
-                    f"{self.name} returned {name} of shape {shape}, but its observation space says "
-                    f"{leaf.shape}.\nCorrect the space or the observation."
-                )
-
-    def _scalar(self, reward: Any) -> float:
-        if np.size(reward) != 1 or reward is None:
-            raise UserError(f"{self.name} returned the reward {reward!r}; it must be one number.")
-        return float(np.ravel(reward)[0])
 
     def _snapshot(self) -> Any:
         return self._journal.state()
@@ -160,17 +150,27 @@ class SyncEnvs(BatchedEnv):
                 for actions in self._journal.actions(row):
                     self.replayed_steps += 1
                     obs, reward, terminated, truncated, info = env.step(self._unbatch(actions)[0])
+                    read_column(self.rewards, [row], [reward], "reward")
                     if terminated or truncated:
                         obs, info = env.reset()
                     self._show(row, obs, info)
-                    self.rewards[row] = self._scalar(reward)
         except Exception:  # an env that has taken another course may refuse the old actions
             return False
+        self.not_restored = self._journal.changed_attribute(snapshot)
         return self._journal.agrees_with(snapshot)
 
     def close(self) -> None:
-        for env in self.envs:
+        for env in [] if self.borrowed else self.envs:
             env.close()
+
+
+def _reset(env: gymnasium.Env, **arguments: Any) -> Sequence[Any]:
+    try:
+        start = env.reset(**arguments)
+    except (ValueError, TypeError, AssertionError) as error:
+        reading.explain_old_api(error, env, "reset")
+        raise
+    return reading.unpacked(start, env, "reset")
 
 
 def _has_mask_method(env: gymnasium.Env) -> bool:

@@ -9,9 +9,11 @@ import torch
 
 from torchpolicy.devices import moved
 from torchpolicy.envs.base import BatchedEnv, Endings
-from torchpolicy.envs.simulator import FINAL, Simulator
+from torchpolicy.envs.reading import MisreadError
+from torchpolicy.envs.simulator import FINAL, MISFIT, Simulator
 from torchpolicy.envs.tensor_env import TensorEnv
 from torchpolicy.fastpath import Mode, Program
+from torchpolicy.fingerprints import fingerprints, first_change
 from torchpolicy.spaces.leaves import Arrays, Tensors, as_tensors, nearest_zero
 
 
@@ -25,7 +27,7 @@ class TensorEnvs(BatchedEnv):
         """`mode` is the fastest that the env's code allows. Call `reset` next."""
         self.simulator, self.mode = Simulator(env, name, use_masks, mode > Mode.EAGER), mode
         super().__init__(name, self.simulator.spaces, count, use_masks)
-        self.rng = np.random.default_rng(0)
+        self.rng, self.time_limit = np.random.default_rng(0), env.max_episode_steps
         self._states = self.simulator.first_states(self.rng, count)
         self.carried = self._states | {"age": np.zeros(count, int), "total_reward": np.zeros(count)}
 
@@ -36,9 +38,9 @@ class TensorEnvs(BatchedEnv):
         for name, array in self.carried.items():
             array[...] = np.concatenate([x[name] for x in firsts]) if name in self._states else 0
         self.rng = rngs[0]
-        _fill(
-            self.frame, self.simulator.frame(moved(as_tensors(self._states), self.simulator.device))
-        )
+        frame = self.simulator.first_frame(moved(as_tensors(self._states), self.simulator.device))
+        _refuse_misfits(frame)
+        _fill(self.frame, frame)
 
     @cached_property
     def _stepper(self) -> tuple[Arrays, Program]:
@@ -58,7 +60,7 @@ class TensorEnvs(BatchedEnv):
         for name, array in [*zip(self.actions, actions, strict=True), *drawn.items()]:
             given[name][...] = array
         program.run()
-        outputs = dict(program.outputs)
+        _refuse_misfits(outputs := dict(program.outputs))
         ended = outputs.pop("episode_start").numpy()
         _fill(self.carried | self.frame | self._outcome(), outputs)
         return {row: {} for row in np.flatnonzero(ended).tolist()}
@@ -72,19 +74,28 @@ class TensorEnvs(BatchedEnv):
         length, first = len(steps["rewards"]), self._steps
         floats = [steps[name] for name in (*self.obs, *self._outcome())]
         total = sum(x.sum() for x in floats if x.is_floating_point())
-        if not (self._floats_suffice and torch.as_tensor(total).isfinite()):
+        misfit = any(x.any() for name, x in steps.items() if name.startswith(MISFIT))
+        if misfit or not (self._floats_suffice and torch.as_tensor(total).isfinite()):
             ages = steps[FINAL + "age"].numpy(force=True)
             for t in range(length):
-                _fill(self.frame | self._outcome(), {name: x[t] for name, x in steps.items()})
+                _fill(self.frame | self._outcome(), step := {k: x[t] for k, x in steps.items()})
                 self._steps, self._flags_set = first + t + 1, True
                 self._started[:] = self._steps - ages[t]
+                with self.naming_faults():
+                    _refuse_misfits(step)
                 self.check()
         self._steps = first + length
 
     def _snapshot(self) -> Any:
         arrays = as_tensors(self.carried | self.frame | {"rewards": self.rewards})
         arrays |= self.simulator.env.state_dict(prefix="buffer.")
-        return {"arrays": arrays, "rng": self.rng.bit_generator.state}
+        rng = self.rng.bit_generator.state
+        return {"arrays": arrays, "rng": rng, "attributes": self._attributes()}
+
+    def _attributes(self) -> dict[str, int]:
+        env = self.simulator.env
+        own = vars(env).keys() - vars(TensorEnv()).keys()
+        return fingerprints({f"{type(env).__name__}.{name}": vars(env)[name] for name in own})
 
     def _restore(self, snapshot: Any) -> bool:
         for name, tensor in self._snapshot()["arrays"].items():
@@ -93,10 +104,18 @@ class TensorEnvs(BatchedEnv):
                 return False
             tensor.copy_(torch.tensor(saved))
         self.rng.bit_generator.state = snapshot["rng"]
+        self.not_restored = first_change(snapshot.get("attributes", {}), self._attributes())
         return True
 
     def close(self) -> None:
         pass
+
+
+def _refuse_misfits(outputs: Tensors) -> None:
+    for name, rows in outputs.items():
+        if name.startswith(MISFIT) and rows.any():
+            what = "it holds a number that the type of its space, or a flag, cannot hold"
+            raise MisreadError(name.removeprefix(MISFIT), int(rows.int().argmax()), what)
 
 
 def _fill(arrays: Arrays, tensors: Tensors) -> None:

@@ -13,8 +13,8 @@ from torchpolicy.errors import UserError
 class TensorEnv(nn.Module):
     """A batch of envs as functions of their state: a tensor, or a dict of them, with one row each.
 
-    All methods but `reset` and `noise` are traced into a graph. So they must not branch on data or
-    keep anything in Python, and their constant tensors must be buffers.
+    With `compile=true`, all methods but `reset` and `noise` are traced into a graph, unless they
+    branch on data or keep anything in Python.
     """
 
     observation_space: spaces.Space

@@ -7,8 +7,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from torchpolicy.envs.base import BatchedEnv, Endings, may_give_masks
+from torchpolicy.envs.reading import read_column, read_mask, read_observations, unpacked
 from torchpolicy.errors import UserError
-from torchpolicy.spaces.leaves import Arrays, Spaces
+from torchpolicy.spaces.leaves import Spaces
 from torchpolicy.spaces.masks import MASK
 
 
@@ -28,6 +29,11 @@ class VectorEnvs(BatchedEnv):
                 "false transitions into batches.\nPass a single env, or give make_vec "
                 'vectorization_mode="sync".'
             )
+        if mode == AutoresetMode.NEXT_STEP and not getattr(inner, "shared_memory", True):
+            raise UserError(
+                "with shared_memory=False, an AsyncVectorEnv in next-step mode takes a false step "
+                "after each episode.\nGive it autoreset_mode=AutoresetMode.SAME_STEP."
+            )
         if not self._resets_itself and env is not inner:
             self._check_partial_reset(name)
         obs, info = self._seeded_reset(seeds)
@@ -35,7 +41,10 @@ class VectorEnvs(BatchedEnv):
         spaces = env.single_observation_space, env.single_action_space
         masked = may_give_masks(*spaces, use_masks) and (self._mask_in_info or self._has_method())
         super().__init__(name, Spaces(*spaces, masked), env.num_envs, use_masks)
-        self._show(slice(None), obs, info)
+        self._rows = range(env.num_envs)
+        self.time_limit = env.spec.max_episode_steps if env.spec else None
+        with self.naming_faults():
+            self._show(self._rows, obs, info)
 
     def _check_partial_reset(self, name: str) -> None:
         self._env.reset()
@@ -51,51 +60,55 @@ class VectorEnvs(BatchedEnv):
         members = self._members
         return members is not None and all(members.call("has_wrapper_attr", "action_masks"))
 
-    def _seeded_reset(self, seeds: Sequence[int]) -> tuple[Any, dict[str, Any]]:
+    def _seeded_reset(self, seeds: Sequence[int]) -> Sequence[Any]:
         seed: Any = seeds[0] if self._members is None else list(seeds)
-        return self._env.reset(seed=seed)
+        return unpacked(self._env.reset(seed=seed), self._env, "reset")
 
     def _reset(self, seeds: Sequence[int]) -> None:
-        self._show(slice(None), *self._seeded_reset(seeds))
+        self._show(self._rows, *self._seeded_reset(seeds))
 
     def _step(self, actions: list[np.ndarray]) -> Endings:
         nested = self.actions.nest(
             {k: x.copy() for k, x in zip(self.actions, actions, strict=True)}
         )
-        obs, self.rewards[:], self.terminated[:], self.truncated[:], info = self._env.step(nested)
+        obs, rewards, terminated, truncated, info = unpacked(
+            self._env.step(nested), self._env, "step"
+        )
+        read_column(self.rewards, self._rows, rewards, "reward")
+        read_column(self.terminated, self._rows, terminated, "terminated")
+        read_column(self.truncated, self._rows, truncated, "truncated")
         ended = self.terminated | self.truncated
-        self._show(slice(None), obs, info)
+        self._show(self._rows, obs, info)
         if not ended.any():
             return {}
         rows = np.flatnonzero(ended).tolist()
         if self._resets_itself:
-            for row in rows:
-                for name, leaf in self.obs.items():
-                    self.final[name][row] = leaf.pick(info["final_obs"][row])
+            read_observations(self.final, self.obs, rows, [info["final_obs"][row] for row in rows])
             info = info.get("final_info", info)
         else:  # reset now, so that the next step is not spent on it
-            self._write(self.final, ended, obs)
-            self._show(ended, *self._env.reset(options={"reset_mask": ended.copy()}))
+            for name, array in self.final.items():
+                array[rows] = self.frame[name][rows]
+            self._show(rows, *self._env.reset(options={"reset_mask": ended.copy()}))
         columns = {k: v for k, v in info.items() if isinstance(v, np.ndarray) and v.ndim}
         return {
             row: {k: v[row] for k, v in columns.items() if info.get(f"_{k}", ended)[row]}
             for row in rows
         }
 
-    def _write(self, arrays: Arrays, rows: Any, obs: Any) -> None:
-        for name, leaf in self.obs.items():
-            arrays[name][rows] = leaf.pick(obs)[rows]
-
-    def _show(self, rows: Any, obs: Any, info: dict[str, Any]) -> None:
-        self._write(self.frame, rows, obs)
+    def _show(self, rows: Sequence[int], obs: Any, info: dict[str, Any]) -> None:
+        """`obs` has every row, but only these are new."""
+        shown = self.frame if len(rows) == self.num_envs else self.obs.zeros(self.num_envs)
+        read_observations(shown, self.obs, self._rows, obs, batched=True)
+        for name in self.obs if shown is not self.frame else ():
+            self.frame[name][rows] = shown[name][rows]
         if not self.spaces.masked:
             return
         if self._mask_in_info or self._members is None:
             masks = info[MASK]
         else:
             masks = self._members.call("action_masks")
-        for row in np.arange(self.num_envs)[rows]:
-            self.frame[MASK][row] = self.masks.flatten(_row_of(masks, row))
+        for row in rows:
+            self.frame[MASK][row] = read_mask(self.masks, _row_of(masks, row), row)
 
     def close(self) -> None:
         self._env.close()

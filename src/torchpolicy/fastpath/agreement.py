@@ -17,7 +17,8 @@ MOST_NUDGED_BYTES = 64 * 2**20
 def undone(tensors: list[Tensor], device: torch.device) -> Iterator[None]:
     """After the block, `tensors` and torch's random streams are as they were before it."""
     saved = [tensor.detach().clone() for tensor in tensors]
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    on_gpu = device.type == "cuda" and torch.cuda.is_initialized()
+    with torch.random.fork_rng(devices=[device] if on_gpu else []):
         try:
             yield
         finally:

@@ -16,6 +16,7 @@ from torchpolicy.fastpath.cuda_graph import capture
 from torchpolicy.fastpath.replay import fits, replay
 from torchpolicy.fastpath.rewrites import rewrites
 from torchpolicy.fastpath.tracing import Function, Trace, is_our_own, python_state, trace
+from torchpolicy.fingerprints import first_change
 from torchpolicy.spaces.leaves import Tensors
 
 log = logging.getLogger(__name__)
@@ -85,8 +86,8 @@ class Program:
             if buffer.nbytes <= SMALL_BYTES or buffer._version != versions.get(name)
         ]
         if mode > Mode.EAGER and (resident or (device == CPU and len(on_host) == len(inputs))):
-            if changed := sorted({name for name, _ in state.items() - python_state(module).items()}):
-                self._give_up(f"this code cannot be traced: it changes {changed[0]}")
+            if state and (changed := first_change(state, python_state(module))):
+                self._give_up(f"this code cannot be traced: it changes {changed}")
             else:
                 self._accelerate(mode, exact)
         for name, buffer in module.named_buffers():
@@ -112,7 +113,9 @@ class Program:
         try:
             self._fast = inductor.build(traced, list(self.outputs.values()))
         except Exception as error:  # often, no compiler
-            log.warning("Could not compile, so the trace is replayed instead: %s", first_line(error))
+            log.warning(
+                "Could not compile, so the trace is replayed instead: %s", first_line(error)
+            )
             return False
         self.mode = Mode.COMPILE
         return True

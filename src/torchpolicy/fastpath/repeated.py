@@ -1,6 +1,7 @@
 """The fast path for callers who bring new arrays each time, and may change the module between."""
 
 from collections import OrderedDict
+from collections.abc import Sized
 from dataclasses import dataclass
 from itertools import chain
 
@@ -69,7 +70,7 @@ class _Layout:
         modules = list(module.modules())
         parts = [x for each in modules for x in (each._modules, each._parameters, each._buffers)]
         self._parts = [table.values() for table in parts if table]
-        self._tables = [*hook_tables(module), *map(vars, modules)]
+        self._tables: list[Sized] = [*hook_tables(module), *map(vars, modules)]
         self._parameters = list(module.parameters())
         self._tensors = [*self._parameters, *module.buffers()]
         self._first = self._read()

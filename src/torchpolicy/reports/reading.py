@@ -41,23 +41,27 @@ def find_runs(folder: Path) -> list[Run]:
     paths = sorted({file.parent for file in marks}, key=_in_number_order)
     if not paths:
         raise UserError(f"{folder} holds no runs.\nGive a sweep's folder, or outputs.")
-    return [_read(path) for path in paths]
+    return [read_run(path) for path in paths]
 
 
 def _in_number_order(path: Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), str(path))
 
 
-def _read(path: Path) -> Run:
+def read_run(path: Path) -> Run:
     run = Run(path)
     try:
         if (file := path / ".hydra/config.yaml").exists():
-            run.config = flatten(yaml.safe_load(file.read_bytes()))
+            run.config = flatten(
+                json.loads(json.dumps(yaml.safe_load(file.read_bytes()), default=str))
+            )
+            if "env.id" not in run.config:
+                return Run(path, "unreadable", "its .hydra/config.yaml is not torchpolicy's")
             overrides = yaml.safe_load((path / ".hydra/overrides.yaml").read_bytes())
             run.typed = typed_values(overrides, run.config)
         if (file := path / "result.json").exists():
             run.result = json.loads(file.read_bytes())
-            run.status = run.result["status"]
+            run.status = str(run.result["status"])
         if run.result.get("ranks", 1) > 1 and run.config.get("loss.algorithm") != "bc":
             run.config["ranks"] = run.result["ranks"]  # they multiply the batch
         if run.status == "finished":

@@ -17,7 +17,7 @@ from torchpolicy.reports.reading import Run, find_runs, group
 from torchpolicy.runs.files import write_atomically
 
 RETURN, LOSS = "eval_return_mean", "validation_loss"  # the second for clones that have no env
-_RESULTS = (RETURN, LOSS, "env_steps", "wall_seconds")
+_RESULTS = (RETURN, LOSS, "eval_episodes_cut", "env_steps", "wall_seconds")
 Row = dict[str, Any]
 
 
@@ -79,6 +79,7 @@ def _ranked(groups: dict[str, list[Run]], env: str, metric: str) -> list[Row]:
                 "group": label,
                 "seeds": len(scores),
                 "left_out": sum(run.status != "finished" for run in runs),
+                "cut": sum(bool(run.result.get("eval_episodes_cut")) for run in runs),
                 "mean": statistics.mean(scores).item(),
                 "iqm": statistics.interquartile_mean(scores).item(),
                 "ci_low": low if len(scores) > 1 else None,
@@ -100,6 +101,8 @@ def _print_table(rows: list[Row], title: str) -> None:
     print(_printable(title))
     for *numbers, label in table:
         print(*map(str.rjust, numbers, widths), _printable(label), sep="  ")
+    for row in (row for row in rows if row["cut"]):
+        print(f"Rank {row['rank']}: evaluation episodes were cut in {row['cut']} of its runs.")
     print()
 
 

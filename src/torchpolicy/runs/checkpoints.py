@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from torchpolicy.config.schema import is_cloning
 from torchpolicy.errors import UserError
-from torchpolicy.runs.files import write_atomically
+from torchpolicy.runs.files import replacing
 
 FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
@@ -36,6 +36,8 @@ def find(path: Path, which: str = "latest") -> Path:
         raise UserError(f"{path} does not exist.\nGive the run directory that training printed.")
     if path_in(path, "latest").is_file():
         raise UserError(f"{path} has no best checkpoint, as it was never evaluated. Use 'latest'.")
+    if (best := path_in(path, "best")).is_file():
+        raise UserError(f"{path} has no latest checkpoint.\nGive its best one: {best}")
     inside = sorted(path.glob(f"*/checkpoints/latest{SUFFIX}"))
     hint = f"Name one run, such as {inside[0].parents[1]}." if inside else "Give a run directory."
     raise UserError(f"{path} holds no checkpoint.\n{hint}")
@@ -74,7 +76,13 @@ def write(path: Path, tree: dict[str, Any]) -> None:
         "tree": text,
         "checksum": _checksum(text, arrays),
     }
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    with replacing(path) as file:
+        try:
+            mode = file.stat().st_mode
+            safetensors.numpy.save_file(arrays, file, metadata)  # with no copy in memory
+            file.chmod(mode)  # it makes the file private
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error).rpartition("error: ")[2]) from error
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -108,7 +116,7 @@ def read(path: Path) -> dict[str, Any]:
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
     total = zlib.crc32(text.encode())
     for key, array in sorted(arrays.items()):
-        total = zlib.crc32(array.tobytes(), zlib.crc32(f"{key}{array.dtype}".encode(), total))
+        total = zlib.crc32(array.data, zlib.crc32(f"{key}{array.dtype}".encode(), total))
     return str(total)
 
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import platform
-import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from torchpolicy.config.references import hidden
 from torchpolicy.errors import UserError
 from torchpolicy.runs import checkpoints
 from torchpolicy.runs.files import write_atomically
@@ -33,23 +33,38 @@ def claim(path: Path, resuming: bool) -> Iterator[None]:
             f"another process is writing to {path}.\nWait for it or stop it, or use another folder."
         ) from None
     except OSError as error:
-        raise UserError(f"cannot write to {path}: {error.strerror}.\nSet hydra.run.dir.") from error
+        raise unwritable(error) from error
     try:
         if not resuming and checkpoints.path_in(path, "latest").exists():
             raise UserError(
                 f"{path} already holds a run.\n"
                 f"Continue it with resume={path}, or choose another hydra.run.dir."
             )
+        if not resuming and (best := checkpoints.path_in(path, "best")).exists():
+            raise UserError(
+                f"{path} already holds a run's best checkpoint.\n"
+                f"Choose another hydra.run.dir; init_from={best} starts from it."
+            )
         yield
     finally:
         lock.release()
 
 
+def unwritable(error: OSError) -> UserError:
+    reason = "it is no folder" if isinstance(error, FileExistsError) else error.strerror
+    return UserError(f"cannot write to {error.filename}: {reason}.\nSet hydra.run.dir.")
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return hidden(super().format(record))
+
+
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "file_only", False):
-            with suppress(BrokenPipeError):  # a closed pager must not end the training
-                tqdm.write(record.getMessage())
+            with suppress(OSError):  # a closed pager or terminal must not end the training
+                tqdm.write(hidden(record.getMessage()))
                 print(end="", flush=True)
 
 
@@ -58,8 +73,11 @@ def logging_to(path: Path | None) -> Iterator[None]:
     """Sends the package's messages to the terminal and to the run's train.log, with any failure."""
     handlers: list[logging.Handler] = [_Console()]
     if path is not None:
-        handlers.append(logging.FileHandler(path / "train.log", encoding="utf-8"))
-        handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        try:
+            handlers.append(logging.FileHandler(path / "train.log", encoding="utf-8"))
+        except OSError as error:
+            raise unwritable(error) from error
+        handlers[-1].setFormatter(_Formatter("%(asctime)s %(message)s"))
     level, propagate, others = log.level, log.propagate, log.handlers
     log.setLevel(logging.INFO)
     log.handlers, log.propagate = handlers, False
@@ -97,4 +115,7 @@ def provenance() -> dict[str, Any]:
 def discard_if_unstarted(path: Path) -> None:
     """A mistake found at start-up should leave no empty run behind."""
     if {file.name for file in path.iterdir()} <= {"train.log", ".lock"} and path != Path.cwd():
-        shutil.rmtree(path)
+        for file in path.iterdir():
+            file.unlink()
+        with suppress(OSError):  # a link to a folder stays
+            path.rmdir()

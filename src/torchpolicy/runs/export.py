@@ -1,5 +1,6 @@
 """The deterministic policy as an ONNX or torch.export file: observation in, legal action out."""
 
+import io
 import logging
 import os
 import warnings
@@ -71,7 +72,8 @@ def _write(module: _Deployed, examples: Arrays, file: Path) -> Runner:
             copy = tensor.detach().clone()
             is_parameter = isinstance(tensor, nn.Parameter)
             program.state_dict[name] = nn.Parameter(copy, False) if is_parameter else copy
-        torch.export.save(program, file)
+        torch.export.save(program, content := io.BytesIO())  # its own writer aborts on a full disk
+        file.write_bytes(content.getvalue())
         loaded = torch.export.load(file).module()
 
         def run(inputs: Arrays) -> list[np.ndarray]:

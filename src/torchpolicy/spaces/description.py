@@ -2,7 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
+
+from torchpolicy.errors import UserError
+
+_ARGUMENTS = {
+    "Box": {"low", "high", "dtype"},
+    "Discrete": {"n", "start", "dtype"},
+    "MultiDiscrete": {"nvec", "start", "dtype"},
+    "MultiBinary": {"n"},
+}
 
 
 def describe(space: spaces.Space) -> dict[str, Any]:
@@ -30,5 +40,11 @@ def rebuild(description: dict[str, Any]) -> spaces.Space:
         return spaces.Tuple(rebuild(child) for child in arguments["items"])
     if kind == "Discrete" and arguments["dtype"] == "int64":
         del arguments["dtype"]  # the default, and not an argument before Gymnasium 1.2.2
+    if (
+        kind not in _ARGUMENTS
+        or not arguments.keys() <= _ARGUMENTS[kind]
+        or np.prod(arguments.get("n", 1), dtype=float) > 2**26
+    ):
+        raise UserError(f"the checkpoint describes a space that no run can have, a {kind}.")
     leaf: spaces.Space = getattr(spaces, kind)(**arguments)
     return leaf

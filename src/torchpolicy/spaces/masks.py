@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from torchpolicy.errors import UserError
+from torchpolicy.spaces.checks import UnreadableError, cast, numbers
 from torchpolicy.spaces.leaves import Leaves, categories
 
 MASK = "action_mask"
@@ -38,7 +39,10 @@ class MaskLayout:
         if isinstance(mask, tuple) and len(leading) == 1 and _first_rank(mask) <= 1:
             mask = np.stack([self.flatten(row) for row in mask])  # from a vector env's `call`
         if isinstance(mask, Mapping):
-            mask = tuple(leaf.pick(mask) for leaf in self._discrete)
+            try:
+                mask = tuple(leaf.pick(mask) for leaf in self._discrete)
+            except (KeyError, IndexError, TypeError):
+                raise UserError(f"the action mask lacks a part of {self._actions.space}.") from None
         flat = _concatenate(mask, leading)
         if flat.shape[-1] != self.size:
             raise self._wrong_size(flat.shape[-1])
@@ -69,10 +73,15 @@ def _first_rank(mask: Any) -> int:
 
 
 def _concatenate(mask: Any, leading: tuple[int, ...]) -> np.ndarray:
-    if isinstance(mask, tuple) or (isinstance(mask, list) and not leading and np.ndim(mask[0])):
+    if isinstance(mask, tuple) or (
+        isinstance(mask, list) and not leading and mask and np.ndim(mask[0])
+    ):
         parts = [_concatenate(part, leading) for part in mask if part is not None]
         return np.concatenate(parts, axis=-1)
-    flags = np.asarray(mask, dtype=bool)
+    try:
+        flags = cast(numbers(mask), np.dtype(bool))
+    except UnreadableError as error:
+        raise UserError(f"an action mask holds flags, with 1 for legal, but {error}.") from None
     if flags.shape[: len(leading)] != leading:
         raise UserError(f"action_mask has shape {flags.shape}, but must start with {leading}.")
     return flags.reshape(*leading, -1)

@@ -53,7 +53,9 @@ class Normalizer(nn.Module):
         total = self.count + rows
         kept = self.count / total  # exactly 0 at first, so nothing is left of the initial values
         delta = self.mean - moments[0]
-        self.var.copy_(self.var * kept + torch.addcmul(moments[1], delta * delta, kept) * (1 - kept))
+        self.var.copy_(
+            self.var * kept + torch.addcmul(moments[1], delta * delta, kept) * (1 - kept)
+        )
         self.mean.copy_(torch.addcmul(moments[0], delta, kept))
         self.count.copy_(total)
         std, size = self.var.sqrt(), self.mean.abs()

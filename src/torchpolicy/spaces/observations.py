@@ -74,7 +74,8 @@ class Image(Vector):
         self.shape = (math.prod(leaf.shape) // (height * width), height, width)
         low, high = _bounds(leaf)
         by_bounds = 0 < high - low < 1e30 and not normalize
-        self._low, self._range = (low, high - low) if by_bounds else (0, 1)
+        self._low: float = low if by_bounds else 0
+        self._range: float = high - low if by_bounds else 1
 
     def forward(self, raw: Tensor) -> Tensor:
         if self.normalizer is not None:

@@ -7,11 +7,12 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from torchpolicy.devices import use_threads
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs.metrics import Tally, Totals, means
-from torchpolicy.seeding import Stream, derive_seed, seed_globals
+from torchpolicy.seeding import Stream, derive_seed, seed_process
 from torchpolicy.training.algorithm import Algorithm
 from torchpolicy.training.collector import Collector
 from torchpolicy.training.signals import StopRequest
@@ -29,7 +30,7 @@ class Worker:
         first_step: int,
         index: int,
     ) -> None:
-        torch.set_num_threads(threads)
+        use_threads(threads)
         threadpool_limits(1, "blas")
         if index > 0:  # they would all say the same
             logging.getLogger("torchpolicy").setLevel(logging.ERROR)
@@ -37,8 +38,7 @@ class Worker:
             torch.cuda.set_device(device.index or 0)
         self.policy = TorchPolicy.from_state(state).to(device)
         stream = (first_step, index)  # a resumed run must not repeat its first episodes
-        seed_globals(seed := derive_seed(self.policy.config.seed, Stream.GLOBALS, *stream))
-        torch.manual_seed(seed)
+        seed_process(derive_seed(self.policy.config.seed, Stream.GLOBALS, *stream))
         self.collector = Collector(self.policy, source, *stream)
         self.tally, self._never = Tally(), StopRequest()
 
@@ -75,7 +75,7 @@ class Workers(Algorithm):
         return {}
 
     def load_state(self, state: dict[str, Any]) -> str | None:
-        return "A3C's workers never run in the same order twice"
+        return "A3C's workers never run in the same order twice, and start new episodes"
 
 
 def pulled(policy: TorchPolicy) -> list[Tensor]:

@@ -1,14 +1,11 @@
 """What the loop needs of an algorithm."""
 
-import random
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
-import torch
-
 from torchpolicy.envs.base import BatchedEnv
+from torchpolicy.errors import DivergedError, Interrupted
 from torchpolicy.fastpath import Mode
 from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.spaces.leaves import Arrays
@@ -62,7 +59,7 @@ class Algorithm(ABC):
 
     def salvage(self, error: BaseException) -> bool:
         """After an error: whether what it has now is worth saving."""
-        return False
+        return isinstance(error, Exception | Interrupted) and not isinstance(error, DivergedError)
 
     @abstractmethod
     def state(self) -> dict[str, Any]: ...
@@ -74,19 +71,9 @@ class Algorithm(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def _start_new_episodes(self, env: BatchedEnv, seed: int) -> str:
-        """For a resume that is not exact. Returns the reason."""
+    def _go_on_in(self, env: BatchedEnv, seed: int, restored: bool) -> str | None:
+        """Starts new episodes if the old ones were not `restored`. Says what is not as it was."""
+        if restored:
+            return env.not_restored and f"{env.not_restored} did not come back to its saved value"
         env.reset([derive_seed(seed, Stream.ENVS, self.steps, row) for row in range(env.num_envs)])
-        return f"{env.name} could not be brought back to where it was"
-
-
-def restore_global_random_state(state: dict[str, Any]) -> None:
-    torch.set_rng_state(torch.tensor(state["torch"]))
-    np.random.set_state(state["numpy"])
-    version, internal, gauss = state["python"]
-    random.setstate((version, tuple(internal), gauss))
-
-
-def global_random_state() -> dict[str, Any]:
-    numpy = np.random.get_state(legacy=False)
-    return {"torch": torch.get_rng_state(), "numpy": numpy, "python": random.getstate()}
+        return f"{env.name} could not be brought back to where it was, and starts new episodes"

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from torchpolicy.allocation import check_memory
 from torchpolicy.config.composition import Job
 from torchpolicy.data.transitions import transitions
-from torchpolicy.devices import CPU
-from torchpolicy.errors import UserError
+from torchpolicy.devices import CPU, use_threads
+from torchpolicy.errors import UserError, first_line
 from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy, spaces_of
 from torchpolicy.ranks import Ranks
@@ -45,6 +46,7 @@ def make_policy(
     job: Job, prepared: Prepared, saved: Checkpoint, start: Checkpoint, ranks: Ranks
 ) -> TorchPolicy:
     config = transfer.fit_to_vector_env(prepared.config, prepared.eval_env, job.overrides)
+    check_memory(config, prepared.spaces)
     if saved:
         transfer.check_spaces(spaces_of(saved), prepared.spaces, job.path)
         policy = TorchPolicy.from_state(saved, config)
@@ -53,7 +55,7 @@ def make_policy(
         if start is not None:
             transfer.initialize_from(policy, start, Path(str(config.init_from)))
         policy.set_weights(ranks.leaders(policy.get_weights()))
-    policy.updater.optimizer  # noqa: B018 - refuses bad settings now
+    policy.hooks, policy.updater.optimizer  # noqa: B018 - refuses bad settings now
     return policy
 
 
@@ -65,33 +67,41 @@ def make_algorithm(
     if dataset is not None and policy.config.clones:
         epochs = Epochs(dataset, policy.config, policy.is_recurrent())
         policy.reconfigure(epochs.sized(policy.config))
-    config, gate, device = policy.config, None, _place(policy, ranks)
+    config, gate, device = policy.config, None, plan.device(policy, ranks)
+    use_threads(plan.threads(policy))
+    ranks.configure(device, config.rank_timeout)
     if config.dynamics or (config.fine_tune and config.fine_tune.trial_episodes):
         gate = Gate(policy, training["gate"] if training else None)
 
-    if dataset is not None and config.clones:
-        return Cloning(policy, dataset, epochs, ranks, *counts), gate, device
-    assert source is not None
-    if config.dynamics and gate:
-        stored = training["algorithm"]["replay"]["columns"] if training else None
-        if dataset is not None:
-            stored = transitions(dataset, policy.spaces, config.loss.predict_reward)
-        return Dyna(policy, source, gate, stored, *counts), gate, device
-    if config.loss.algorithm == "a3c":
-        engine = RayWorkers if config.engine == "ray" else Asynchronous
-        return engine(policy, source, device, stop, *counts), gate, device
-    return Synchronous(policy, source, ranks, stop, *counts), gate, device
-
-
-def _place(policy: TorchPolicy, ranks: Ranks) -> torch.device:
-    config, device = policy.config, plan.device(policy, ranks)
-    torch.set_num_threads(plan.threads(policy))
-    if device != CPU and config.loss.algorithm != "a3c":  # there, only the workers use the GPU
-        torch.cuda.set_device(device)
+    def build(device: torch.device) -> Algorithm:
+        if config.loss.algorithm == "a3c":  # there, only the workers use the GPU
+            assert source is not None
+            engine = RayWorkers if config.engine == "ray" else Asynchronous
+            return engine(policy, source, device, stop, *counts)
+        if device != CPU:
+            torch.cuda.set_device(device)
         policy.to(device)
-    ranks.configure(device, config.rank_timeout)
+        if dataset is not None and config.clones:
+            return Cloning(policy, dataset, epochs, ranks, *counts)
+        assert source is not None
+        if config.dynamics and gate:
+            stored = training["algorithm"]["replay"]["columns"] if training else None
+            if dataset is not None:
+                stored = transitions(dataset, policy.spaces, config.loss.predict_reward)
+            weights = training["algorithm"]["dynamics"]["weights"] if training else None
+            return Dyna(policy, source, gate, stored, counts[0], counts[1], weights)
+        return Synchronous(policy, source, ranks, stop, *counts)
+
+    try:
+        algorithm = build(device)  # which tries out every function on the device
+    except Exception as error:
+        if device == CPU or config.device != "auto" or ranks.size > 1:
+            raise
+        log.warning("Using the CPU, since this failed on the GPU: %s", first_line(error))
+        algorithm = build(device := CPU)
+    own_tensor_env = source and any(getattr(x, "mode", None) == Mode.EAGER for x in source.batches)
     if device != CPU:
         log.info("Computing on %s.", device)
-    elif config.compile == "auto" and policy.learning_mode == Mode.EAGER:
+    elif config.compile == "auto" and (policy.learning_mode == Mode.EAGER or own_tensor_env):
         log.info("Your own code runs eagerly. If it keeps no Python state, try compile=true.")
-    return device
+    return algorithm, gate, device

@@ -1,5 +1,7 @@
 """A3C as the loop sees it: start the workers, gather their reports, notice their failures."""
 
+import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -10,14 +12,15 @@ from typing import Any
 import torch
 
 from torchpolicy.envs.source import EnvSource
-from torchpolicy.errors import UserError
+from torchpolicy.errors import DivergedError, UserError
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.processes import Child
 from torchpolicy.training import cadence
 from torchpolicy.training.a3c_worker import PUSH_TAGS, Worker, Workers
 from torchpolicy.training.shared_memory import Shared, SharedMemoryServer, share
-from torchpolicy.training.signals import StopRequest
+from torchpolicy.training.signals import SECONDS_TO_WARN, StopRequest
 
+log = logging.getLogger(__name__)
 SECONDS_TO_STOP = 3  # for a worker to finish its rollout once the run has been told to stop
 
 
@@ -34,6 +37,9 @@ class Asynchronous(Workers):
         super().__init__(stop, steps, updates)
         self._shared = share(policy, steps, updates)
         self._workers: dict[Any, Child] = {}
+        self._env_name = source.batches[0].name
+        self._heard_at: dict[Any, float] = {}
+        self._longest_silence = 0.0
         hire = partial(Worker, policy.state(), source, torch.get_num_threads(), device, steps)
         try:
             for index in range(policy.config.workers):
@@ -53,13 +59,30 @@ class Asynchronous(Workers):
     def advance(self, pause_at: int) -> None:
         self._shared.counters.pause_at = pause_at
         self._receive(timeout=0.1)
+        for connection in self._silent():
+            self._heard_at[connection] = math.inf  # it is named once
+
+    def _silent(self) -> list[Any]:
+        """Names the workers whose report is long overdue."""
+        now, patience = time.monotonic(), max(SECONDS_TO_WARN, 5 * self._longest_silence)
+        silent = [x for x in self._workers if now - self._heard_at.setdefault(x, now) > patience]
+        for name in (self._workers[connection].name for connection in silent):
+            log.warning("%s has not answered for %d s: %s hangs.", name, patience, self._env_name)
+        return silent
 
     def _receive(self, timeout: float) -> None:
         for connection in wait(self._workers, timeout):
+            now = time.monotonic()
+            silence = now - self._heard_at.get(connection, now)
+            self._longest_silence, self._heard_at[connection] = (
+                max(self._longest_silence, silence),
+                now,
+            )
             try:
                 report = self._workers[connection].receive()
-            except UserError:
-                if not self._stop.signal:  # a signal to the whole job reaches the workers too
+            except UserError as error:
+                # A signal to the whole job may have ended a simulator that the worker's env uses.
+                if isinstance(error, DivergedError) or not self._stop.signal:
                     raise
                 report = None
             if report is None:
@@ -73,7 +96,7 @@ class Asynchronous(Workers):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        locked = False
+        locked, began = False, time.monotonic()
         while self._workers and not (locked := self._shared.lock.acquire(timeout=0.1)):
             self._receive(timeout=0)  # a worker may have died with the lock
             if self._stop.signal:
@@ -84,17 +107,24 @@ class Asynchronous(Workers):
         finally:
             if locked:
                 self._shared.lock.release()
+            waited = time.monotonic() - began
+            self._heard_at = {worker: at + waited for worker, at in self._heard_at.items()}
 
     def finish(self) -> None:
         self._shared.counters.finished = True
         deadline = time.monotonic() + SECONDS_TO_STOP
         while self._workers and not (self._stop.signal and time.monotonic() > deadline):
             self._receive(timeout=0.1)
+            named = [x for x in self._workers if self._heard_at.get(x) == math.inf]
+            for connection in named + self._silent():
+                self._workers.pop(connection).close(patience=0)
+        for worker in self._workers.values():
+            log.warning("%s is still inside %s, and is ended.", worker.name, self._env_name)
         self._kill()
 
     def salvage(self, error: BaseException) -> bool:
         self.close()
-        return isinstance(error, Exception)  # a failed worker leaves the weights whole
+        return super().salvage(error)
 
     def close(self) -> None:
         self._shared.counters.finished = True
@@ -114,7 +144,7 @@ def _work(hire: Callable[[], Worker], connection: Connection, shared: Shared) ->
 
     with closing(worker.collector.env):
         server = SharedMemoryServer(shared, worker.policy, worker.collector.rollout)
-        connection.send(worker.collector.minibatches.mode)
+        connection.send(worker.collector.mode)
         while not (shared.counters.pause_at or shared.counters.finished):
             time.sleep(0.001)
         reports = cadence.of_logs(worker.policy.config, server.timestep)

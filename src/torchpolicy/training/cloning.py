@@ -19,7 +19,12 @@ from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.ranks import Ranks
 from torchpolicy.runs.metrics import Tally, means
-from torchpolicy.seeding import Stream, derive_seed
+from torchpolicy.seeding import (
+    Stream,
+    derive_seed,
+    global_random_state,
+    restore_global_random_state,
+)
 from torchpolicy.spaces.leaves import Arrays, as_tensors
 from torchpolicy.training import demonstrations, plan
 from torchpolicy.training.algorithm import Algorithm
@@ -163,6 +168,7 @@ class Cloning(Algorithm):
             "checksum": self._checksum,
             "model_state": self._state,
             "best": [self._best_loss, self._best_epoch, self._best_weights],
+            "random": self._ranks.gather(global_random_state(self._policy.device)),  # for dropout
         }
 
     def load_state(self, state: dict[str, Any]) -> str | None:
@@ -174,6 +180,8 @@ class Cloning(Algorithm):
         for name, saved in state["model_state"].items():
             self._state[name][...] = saved
         self._best_loss, self._best_epoch, self._best_weights = state["best"]
+        if len(state.get("random", ())) == self._ranks.size:
+            restore_global_random_state(state["random"][self._ranks.rank], self._policy.device)
         return None
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.envs.tensor import TensorEnvs
+from torchpolicy.fastpath import Mode
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.ranks import ALONE, Ranks
 from torchpolicy.seeding import Stream, derive_seed
@@ -29,8 +30,16 @@ class Collector:
             kind: Any = TensorRollout if isinstance(self.env, TensorEnvs) else SteppedRollout
             self.rollout: Rollout = kind(policy, self.env, seed(Stream.ACTIONS), mode, ranks)
             self.minibatches = Minibatches(
-                policy, self.rollout, plan.update_mode(policy, ranks.size), seed(Stream.MINIBATCHES), ranks
+                policy,
+                self.rollout,
+                plan.update_mode(policy, ranks.size),
+                seed(Stream.MINIBATCHES),
+                ranks,
             )
         except BaseException:
             self.env.close()
             raise
+
+    @property
+    def mode(self) -> Mode:
+        return self.minibatches.mode

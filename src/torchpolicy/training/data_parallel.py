@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchpolicy.fastpath import Mode
-from torchpolicy.ranks import LostContactError, Ranks
+from torchpolicy.ranks import Ranks
 from torchpolicy.spaces.leaves import Arrays
 from torchpolicy.training.algorithm import Algorithm
 from torchpolicy.training.signals import StopRequest
@@ -61,7 +61,8 @@ class DataParallel(Algorithm):
         return self._inner.statistics()
 
     def salvage(self, error: BaseException) -> bool:
-        return isinstance(error, LostContactError)  # an update is applied whole or not at all
+        self._ranks.disconnect()  # the others may be waiting in another call
+        return self._inner.salvage(error)
 
     def state(self) -> dict[str, Any]:
         self._exchange(Order.STATE)

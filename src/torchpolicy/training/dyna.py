@@ -15,15 +15,16 @@ from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs import checkpoints
 from torchpolicy.runs.metrics import Tally, means
 from torchpolicy.schedules import interpolate
-from torchpolicy.seeding import Stream, derive_seed
-from torchpolicy.spaces.leaves import Arrays
-from torchpolicy.spaces.observations import is_image
-from torchpolicy.training import plan
-from torchpolicy.training.algorithm import (
-    Algorithm,
+from torchpolicy.seeding import (
+    Stream,
+    derive_seed,
     global_random_state,
     restore_global_random_state,
 )
+from torchpolicy.spaces.leaves import Arrays
+from torchpolicy.spaces.observations import is_image
+from torchpolicy.training import plan
+from torchpolicy.training.algorithm import Algorithm
 from torchpolicy.training.evaluation import Evaluator
 from torchpolicy.training.explorer import Explorer
 from torchpolicy.training.gate import Gate, using
@@ -48,8 +49,10 @@ class Dyna(Algorithm):
         stored: Arrays | None,
         steps: int,
         updates: int,
+        weights: Arrays | None = None,
     ) -> None:
-        """`stored` has the rows that the replay starts with, from a dataset or a checkpoint."""
+        """`stored` has the rows that the replay starts with, from a dataset or a checkpoint.
+        `weights` are the dynamics model's."""
         _refuse_what_has_no_model(policy)
         self._policy, self._gate, self.steps, self.updates = policy, gate, steps, updates
         config, mode = policy.config, plan.rollout_mode(policy)
@@ -63,14 +66,16 @@ class Dyna(Algorithm):
         )
         if stored:
             replay.add(stored)
-        dynamics = Dynamics(policy.spaces, config)
+        dynamics = Dynamics(policy.spaces, config, weights)
         dynamics.model.to(policy.device)
         self._model, self._fitter = dynamics.model, ModelFitter(dynamics, replay, mode)
         # A graph would freeze Python state in the user's functions.
         stepping = Mode.EAGER if dynamics.functions and config.compile is not True else mode
         self._imagined = ImaginedEnvs(dynamics, replay, self._settings.num_envs, stepping)
         self._rollout = TensorRollout(policy, self._imagined, self._seed(Stream.IMAGINATION), mode)
-        self._minibatches = Minibatches(policy, self._rollout, plan.update_mode(policy), self._seed(Stream.MINIBATCHES))
+        self._minibatches = Minibatches(
+            policy, self._rollout, plan.update_mode(policy), self._seed(Stream.MINIBATCHES)
+        )
         self._trial_envs = ImaginedEnvs(dynamics, replay, TRIAL_EPISODES, stepping)
         self._trial = Evaluator(policy, self._trial_envs, config.seed)
 
@@ -185,7 +190,7 @@ class Dyna(Algorithm):
         horizon = min(self._time_limit or LONGEST_TRIAL, LONGEST_TRIAL)
         starts = self._replay.where("episode_start")
         self._trial_envs.imagined.follow(starts, Rules(horizon, self._penalty(self.steps)))
-        trial = self._trial.run(TRIAL_EPISODES, horizon, StopRequest())
+        trial = self._trial.run(TRIAL_EPISODES, StopRequest(), max_steps=horizon)
         assert trial is not None
         return float(np.mean(trial.returns))
 
@@ -208,7 +213,7 @@ class Dyna(Algorithm):
             "position": [self._round_start, self._iteration, self._time_limit],
             "actions": self._rollout.rng.bit_generator.state,
             "minibatches": self._minibatches.rng.bit_generator.state,
-            **global_random_state(),
+            **global_random_state(self._policy.device),
         }
 
     def load_state(self, state: dict[str, Any]) -> str | None:
@@ -219,12 +224,12 @@ class Dyna(Algorithm):
         self._minibatches.rng.bit_generator.state = state["minibatches"]
         if self.steps >= self._policy.config.total_steps:  # no real step is left to take
             self._parked = state["explorer"]
-            restore_global_random_state(state)
+            restore_global_random_state(state, self._policy.device)
             return None
         env, exact = self._explorer.env, self._explorer.load_state(state["explorer"])
         self.replayed_steps = env.replayed_steps
-        restore_global_random_state(state)
-        return None if exact else self._start_new_episodes(env, self._policy.config.seed)
+        restore_global_random_state(state, self._policy.device)
+        return self._go_on_in(env, self._policy.config.seed, exact)
 
     def close(self) -> None:
         self._explorer.env.close()

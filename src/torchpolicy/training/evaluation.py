@@ -1,15 +1,19 @@
-"""Deterministic episodes on envs of their own."""
+"""Deterministic episodes, which leave training's random streams alone."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.policy import TorchPolicy
-from torchpolicy.seeding import Stream, derive_seed
+from torchpolicy.seeding import Stream, derive_seed, own_global_streams, seed_globals
 from torchpolicy.training.actor import Actor
 from torchpolicy.training.signals import StopRequest
+
+LEAST_CUT, MOST_CUT = 10_000, 30_000  # the steps at which `eval.max_steps=null` cuts an episode
 
 
 class Evaluation(NamedTuple):
@@ -22,52 +26,105 @@ def episode_seed(seed: int, episode: int) -> int:
     return derive_seed(seed, Stream.EVALUATION, episode)
 
 
+def longest_episode(policy: TorchPolicy, env: BatchedEnv) -> int:
+    config = policy.config
+    by_budget = min(max(config.total_steps // 2, LEAST_CUT), MOST_CUT)
+    return config.eval.max_steps or env.time_limit or by_budget
+
+
 class Evaluator:
     """Episode k always starts from the same seed, and is played to its end whatever the others
     do. So short episodes are not favoured, and the result does not depend on the number of envs."""
 
     def __init__(self, policy: TorchPolicy, env: BatchedEnv, seed: int) -> None:
         self._actor, self._env = Actor(policy, env, policy.acting_mode, noise={}), env
-        self._seed, self._steps = seed, 0
-
-    def take_steps(self) -> int:
-        """The env steps since the last call, those of a stopped evaluation too."""
-        steps, self._steps = self._steps, 0
-        return steps
+        self._policy, self._seed = policy, seed
+        self.max_steps = longest_episode(policy, env)
+        self.may_never_end = policy.config.eval.max_steps is None and env.time_limit is None
+        self.steps = 0  # all that it has taken, those of a stopped evaluation too
 
     def run(
         self,
         episodes: int,
-        max_steps: int,
         stop: StopRequest,
+        *,
+        max_steps: int | None = None,
         each_step: Callable[[], None] | None = None,
         seed: int | None = None,
+        budget: float = math.inf,
+        all_episodes: bool = False,
     ) -> Evaluation | None:
-        """None if it was stopped."""
-        env, actor, seed = self._env, self._actor, self._seed if seed is None else seed
-        returns, lengths, cut = [], [], 0
-        for first in range(0, episodes, env.num_envs):
-            env.reset([episode_seed(seed, first + row) for row in range(env.num_envs)])
-            count = min(env.num_envs, episodes - first)
-            env.active = list(range(count))
-            totals, steps = np.zeros(count), np.zeros(count, int)
-            playing = np.ones(count, bool)
-            for _ in range(max_steps):
-                if stop.signal:
+        """None if it was stopped, or would have taken more than `budget` steps.
+
+        Where the env may never end, the first episode is played alone. If that is cut, only as
+        many are played as fit in half of the run's length, unless `all_episodes` are wanted.
+        """
+        probes = self.may_never_end and max_steps is None
+        max_steps, seed = max_steps or self.max_steps, self._seed if seed is None else seed
+        result, last_step = Evaluation([], [], 0), self.steps + budget
+
+        def goes_on() -> bool:
+            if stop.signal or self.steps + len(self._env.active) > last_step:
+                return False
+            if each_step is not None:
+                each_step()
+            return True
+
+        size = self._env.num_envs
+        with own_global_streams(seed, self._policy.device):
+            while (done := len(result.returns)) < episodes:
+                first = done - done % size
+                end = 1 if probes and not done else min(size, episodes - first)
+                rows = range(done - first, end)
+                if (played := self._play(seed, first, rows, max_steps, goes_on)) is None:
                     return None
-                if each_step is not None:
-                    each_step()
-                actor.decide()
-                self._steps += len(env.active)
-                ended = [episode.row for episode in actor.advance() if episode.row in env.active]
-                totals += env.rewards[:count] * playing
-                steps += playing
-                if ended:
-                    playing[ended] = False
-                    env.active = np.flatnonzero(playing).tolist()
-                    if not env.active:
-                        break
-            cut += len(env.active)
-            returns += totals.tolist()
-            lengths += steps.tolist()
-        return Evaluation(returns, lengths, cut)
+                result = Evaluation(
+                    result.returns + played.returns,
+                    result.lengths + played.lengths,
+                    result.cut + played.cut,
+                )
+                if probes and not done and played.cut and not all_episodes:
+                    episodes = min(episodes, self._policy.config.total_steps // (2 * max_steps))
+        return result
+
+    def _play(
+        self, seed: int, first: int, rows: range, max_steps: int, goes_on: Callable[[], bool]
+    ) -> Evaluation | None:
+        """Each of `rows` plays episode `first + row`."""
+        env, actor = self._env, self._actor
+        seed_globals(episode_seed(seed, first))
+        env.reset([episode_seed(seed, first + row) for row in range(env.num_envs)])
+        env.active = list(rows)
+        totals, steps = np.zeros(env.num_envs), np.zeros(env.num_envs, int)
+        playing = np.isin(np.arange(env.num_envs), rows)
+        for _ in range(max_steps):
+            if not goes_on():
+                return None
+            actor.decide()
+            self.steps += len(env.active)
+            ended = [episode.row for episode in actor.advance() if episode.row in env.active]
+            totals += env.rewards * playing
+            steps += playing
+            if ended:
+                playing[ended] = False
+                env.active = np.flatnonzero(playing).tolist()
+                if not env.active:
+                    break
+        return Evaluation(totals[rows].tolist(), steps[rows].tolist(), len(env.active))
+
+
+@dataclass
+class Budget:
+    """With `eval.every=null`, evaluation during a run takes fewer steps than its training."""
+
+    spent: int = 0
+    expected: int = 0  # of the next evaluation
+    last_due: int = 0  # the step at which one was last made or skipped
+
+    def allowance(self, steps: int, total_steps: int) -> float:
+        """0 if the next evaluation is to be skipped. It leaves as much again for the final one."""
+        allowance = min(steps - self.spent, (total_steps - self.spent) // 2)
+        return allowance if self.expected <= allowance else 0
+
+    def charge(self, steps: int, needs: int) -> None:
+        self.spent, self.expected = self.spent + steps, needs

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from torchpolicy.batches import read_leaves
+from torchpolicy.config.arguments import arguments_for
 from torchpolicy.config.targets import locate
 from torchpolicy.data.replay import Replay
 from torchpolicy.envs.base import BatchedEnv, Episode
@@ -23,6 +24,7 @@ class Explorer:
         self.env, self._replay, self._rng = env, replay, np.random.default_rng(seed)
         self._distribution, self._config = policy.network.distribution, policy.config.exploration
         self._explore = locate("exploration", self._config)
+        self._arguments = arguments_for("exploration", self._config, self._explore)
         self._noise = self._distribution.noise(np.random.default_rng(0), env.num_envs)
         self._actor = Actor(policy, env, policy.acting_mode, self._noise, ["logits"])
         self._previous = np.full(env.num_envs, -1)
@@ -57,8 +59,8 @@ class Explorer:
                 for each in others
             ),
         )
-        scheduled = {k: interpolate(x, timestep) for k, x in self._config.coefficients.items()}
-        chosen = self._explore(choices, self._rng, **(self._config.options | scheduled))
+        scheduled = {k: interpolate(x, timestep) for k, x in self._arguments.scheduled.items()}
+        chosen = self._explore(choices, self._rng, **(self._arguments.constants | scheduled))
         actions = read_leaves(self._config.target, env.actions, chosen, (env.num_envs,))
         for name, leaf in env.actions.items():
             actions[name] = actions[name].astype(leaf.space.dtype)

@@ -25,7 +25,9 @@ class Gradients:
         """`parts` are minibatches of row indices, with one of each shape that will be asked for."""
         self._objective, self._ranks, config = policy.objective, ranks, policy.config
         self._coefficients = policy.objective.coefficient_array(0)
-        self._scheduled = any(len(points) > 1 for points in config.loss.coefficients.values())
+        self._scheduled = any(
+            len(points) > 1 for points in self._objective.arguments.scheduled.values()
+        )
         inputs = batch | {"coefficients": torch.from_numpy(self._coefficients)}
         self._programs = {}
         for shape, part in {part.shape: part for part in parts}.items():

@@ -1,26 +1,33 @@
 """From overrides to a run, through Hydra's command line or from Python."""
 
+import argparse
 import os
+import re
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
+from traceback import extract_tb
 from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from torchpolicy import sweep_signals
-from torchpolicy.config import composition, resuming
+from torchpolicy.config import composition, resuming, sweeps
 from torchpolicy.config.hydra_errors import explained
+from torchpolicy.config.trust import Origin
 from torchpolicy.errors import UserError
+from torchpolicy.reports.reading import find_runs, read_run
 from torchpolicy.runs import checkpoints, directory
 
 EnvFunction = Callable[[], Any] | None
 _SWEEP_FLAGS = {"-m", "--multirun"}
+_ONE_AT_A_TIME = threading.RLock()  # Hydra, the log and the global generators are per process
 Outcome = tuple[Path, float | None]  # the run directory, and the final evaluation return
 
 
@@ -31,10 +38,40 @@ def train_from_command_line(arguments: list[str]) -> None:
         return
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print our errors itself
     # Hydra's parser cannot take this flag between overrides.
-    sys.argv[1:] = sorted(arguments, key=lambda each: each not in _SWEEP_FLAGS)
+    sys.argv[1:] = sorted(map(_with_home, arguments), key=lambda each: each not in _SWEEP_FLAGS)
     composition.register()
-    with explained(arguments):
-        hydra.main(str(composition.CONF), "config", version_base="1.3")(_hydra_task)()
+    flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    flags.add_argument("--config-dir", "-cd", nargs="?")
+    try:
+        with explained(arguments, flags.parse_known_args(arguments)[0].config_dir):
+            hydra.main(str(composition.CONF), "config", version_base="1.3")(_hydra_task)()
+    except OSError as error:
+        if not any(
+            "hydra" in x.filename and "mkdir" in (x.line or "")
+            for x in extract_tb(error.__traceback__)
+        ):
+            raise
+        raise directory.unwritable(error) from None
+    finally:
+        while sweeps.searches:
+            _count_failed_trials(sweeps.searches.pop())
+
+
+def _with_home(argument: str) -> str:
+    """A shell leaves a ~ after the sign as it is."""
+    match = re.fullmatch(r"""(hydra\.(?:run|sweep)\.dir)=['"]?(~.*?)['"]?""", argument)
+    if match is None:
+        return argument
+    return f"{match[1]}={composition.quote(os.path.expanduser(match[2]))}"
+
+
+def _count_failed_trials(folder: Path) -> None:
+    """Optuna goes on past them, and its own last lines name only the best."""
+    with suppress(UserError):  # none was started
+        trials = find_runs(folder)
+        if failed := [trial for trial in trials if trial.status == "failed"]:
+            first = f"The first was {failed[0].path}: {failed[0].reason}"
+            print(f"{len(failed)} of {len(trials)} trials failed. {first}", file=sys.stderr)
 
 
 def train_from_overrides(
@@ -42,15 +79,18 @@ def train_from_overrides(
 ) -> Path:
     if isinstance(overrides, str):
         raise UserError(f"overrides must be a list of strings: {overrides.split()}.")
-    overrides = list(overrides)
-    if resuming.run_named_in(overrides):
-        return _resume(overrides, env)[0]
-    with composition.hydra_context(), explained(overrides):
-        cfg, settings = composition.compose(overrides, config_dir)
-        if settings.mode == RunMode.MULTIRUN:
-            raise UserError("these overrides describe a sweep.\nRun it with `torchpolicy train`.")
-        job = composition.make_job(cfg, settings, Path(settings.run.dir), env is not None)
-    return _start(job, env)[0]
+    overrides = [_with_home(each) for each in overrides]
+    with _ONE_AT_A_TIME:
+        if resuming.run_named_in(overrides):
+            return _resume(overrides, env)[0]
+        with composition.hydra_context(), explained(overrides, config_dir):
+            cfg, settings = composition.compose(overrides, config_dir)
+            if settings.mode == RunMode.MULTIRUN:
+                raise UserError(
+                    "these overrides describe a sweep.\nRun it with `torchpolicy train`."
+                )
+            job = composition.make_job(cfg, settings, Path(settings.run.dir), env is not None)
+        return _start(job, env)[0]
 
 
 def _hydra_task(cfg: DictConfig) -> float | None:
@@ -61,16 +101,18 @@ def _hydra_task(cfg: DictConfig) -> float | None:
 
 def _run_job(cfg: DictConfig) -> float | None:
     settings: Any = HydraConfig.get()
-    path = Path(settings.runtime.output_dir)
+    path, overrides = Path(settings.runtime.output_dir), sweeps.as_typed(settings.overrides.task)
     if settings.runtime.cwd not in sys.path:  # a launcher's process may have started elsewhere
         sys.path.append(settings.runtime.cwd)
     try:
         if cfg.get("resume"):
-            return _resume(list(settings.overrides.task), None)[1]
+            return _resume(overrides, None)[1]
         # A sweep's job keeps even an early error in its log, since other jobs' output buries it.
         early_log = path if settings.mode == RunMode.MULTIRUN else None
-        with directory.logging_to(early_log), explained(settings.overrides.task):
+        with directory.logging_to(early_log), explained(overrides):
             job = composition.make_job(cfg, settings, path, env_from_python=False)
+        if _was_requeued(job, settings):
+            return _resume([f"resume={path}", f"trust={job.trusts}"], None)[1]
         return _start(job, None, keep_log=settings.mode == RunMode.MULTIRUN)[1]
     except Exception as error:
         if settings.mode == RunMode.MULTIRUN:
@@ -81,6 +123,17 @@ def _run_job(cfg: DictConfig) -> float | None:
     finally:
         with suppress(OSError):  # Hydra has made it, but only an empty one goes
             path.rmdir()
+
+
+def _was_requeued(job: composition.Job, settings: Any) -> bool:
+    """Whether a scheduler is starting the same job again, in the folder of its unfinished run."""
+    by_submitit = "submitit" in settings.launcher._target_ and settings.mode == RunMode.MULTIRUN
+    if not (by_submitit or int(os.environ.get("SLURM_RESTART_COUNT") or 0)):
+        return False
+    if not checkpoints.path_in(job.path, "latest").exists():
+        return False
+    run, overrides = read_run(job.path), (job.path / ".hydra/overrides.yaml").read_text()
+    return run.status != "finished" and overrides == OmegaConf.to_yaml(job.overrides)
 
 
 def _start(job: composition.Job, env: EnvFunction, keep_log: bool = False) -> Outcome:
@@ -94,7 +147,9 @@ def _start(job: composition.Job, env: EnvFunction, keep_log: bool = False) -> Ou
         with suppress(OSError):  # Hydra has made one for each rank
             job.path.rmdir()
         return path, run(job, env, None, ranks).eval_return_mean
-    was_empty = not job.path.is_dir() or not any(job.path.iterdir())
+    was_empty = not (
+        os.path.isdir(job.path) and os.access(job.path, os.R_OK) and os.listdir(job.path)
+    )
     with directory.claim(job.path, resuming=False):
         try:
             with directory.logging_to(job.path):
@@ -123,7 +178,11 @@ def _resume(overrides: list[str], env: EnvFunction) -> Outcome:
             raise UserError(f"{path} holds a policy but no run.\nUse init_from={path}.")
         if env is not None and saved["config"]["env"]["id"] is not None:
             raise UserError("env= has no effect: the run's env comes from its env.id. Remove it.")
-        job = resuming.make_job(saved["config"], saved["training"]["choices"], overrides, path)
+        origin, choices = (
+            Origin.of_run(path, resuming.is_trusted(overrides)),
+            saved["training"]["choices"],
+        )
+        job = resuming.make_job(saved["config"], choices, overrides, path, origin)
         record, total = saved["training"]["record"], job.config.total_steps
         budget = "epochs" if job.config.clones else "total_steps"
         if budget == "epochs":

@@ -1,6 +1,7 @@
 """The one training loop: advance the algorithm, and log, evaluate and save when it is time."""
 
 import logging
+import math
 import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass
@@ -10,15 +11,17 @@ import numpy as np
 
 from torchpolicy.config.composition import Job
 from torchpolicy.config.flat import flatten, typed_values
-from torchpolicy.errors import UserError
+from torchpolicy.envs.sync import SyncEnvs
+from torchpolicy.errors import DivergedError, UserError
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.runs import checkpoints
 from torchpolicy.runs.board import Board
 from torchpolicy.runs.progress import Progress
 from torchpolicy.seeding import Stream, derive_seed
+from torchpolicy.spaces.leaves import Arrays
 from torchpolicy.training import cadence
 from torchpolicy.training.algorithm import Algorithm
-from torchpolicy.training.evaluation import Evaluator
+from torchpolicy.training.evaluation import LEAST_CUT, Budget, Evaluation, Evaluator
 from torchpolicy.training.filming import Camera
 from torchpolicy.training.gate import Gate, using
 from torchpolicy.training.signals import StopRequest
@@ -37,6 +40,8 @@ class Record:
     eval_at_step: int | None = None
     eval_return_mean: float | None = None
     eval_return_std: float | None = None
+    eval_episodes: int = 0
+    eval_episodes_cut: int = 0  # of those, how many had not ended at `eval.max_steps`
     best_eval_return: float | None = None
     train_seconds: float = 0.0  # collection, learning and logging
     wall_seconds: float = 0.0
@@ -54,19 +59,27 @@ class Loop:
     evaluator: Evaluator | None  # cloning may have no env
     camera: Camera | None
     gate: Gate | None
+    shared_env: SyncEnvs | None  # training's, if evaluation must borrow it
     record: Record
+    budget: Budget
     stop: StopRequest
     began: float  # the clock's reading when this process started on the run
 
+    def __post_init__(self) -> None:
+        self.path = self.job.path
+        self._wall_origin = self.began - self.record.wall_seconds
+        self._earlier_eval_steps = self.record.eval_env_steps
+        self._other_weights = ExitStack()  # in use while the released ones are evaluated
+        self._final_state: dict[str, Any] | None = None
+
     def run(self) -> None:
         config, algorithm, record = self.policy.config, self.algorithm, self.record
-        self.path, self._wall_origin = self.job.path, self.began - record.wall_seconds
         start = algorithm.steps
         self._logged_at = start - algorithm.busy
         self._logs = cadence.of_logs(config, self._logged_at)
-        evaluations = cadence.of_evaluations(config, record.eval_at_step or 0)
-        trials = cadence.of_trials(config, self.gate.tried_at if self.gate else 0)
-        saves = cadence.of_checkpoints(config, start)
+        last_due = max(record.eval_at_step or 0, self.budget.last_due)
+        self._evaluations = cadence.of_evaluations(config, last_due)
+        self._trials = cadence.of_trials(config, self.gate.tried_at if self.gate else 0)
         # The best checkpoint may be newer than the one that this resumes from.
         with suppress(UserError, KeyError):
             best = checkpoints.read(checkpoints.find(self.path, "best"))
@@ -79,40 +92,75 @@ class Loop:
             progress = Progress(start, config.total_steps, algorithm.unit)
             self._progress = stack.enter_context(closing(progress))
             self.save()
-            if self.gate is not None and self.gate.bar is None:
-                self._try()
             self._clock, self._logged_seconds = time.perf_counter(), record.train_seconds
-            while (algorithm.steps < config.total_steps or algorithm.busy) and not (
-                algorithm.stopped_early or self.stop.signal
-            ):
-                evaluates = evaluations.due(algorithm.steps) and not algorithm.busy
-                if evaluates or trials.due(algorithm.steps) or saves.due(algorithm.steps):
-                    with algorithm.paused():
-                        self._log()
-                        if trials.passed(algorithm.steps):
-                            self._try()
-                        if not algorithm.busy and evaluations.passed(algorithm.steps):
-                            with using(self.policy, self.gate.weights if self.gate else None):
-                                self._evaluate()
-                        if saves.passed(algorithm.steps):
-                            self.save()
-                    self._clock = time.perf_counter()
-                elif self._logs.due(algorithm.steps):
-                    self._log()
-                algorithm.advance(
-                    min(evaluations.next, trials.next, saves.next, config.total_steps)
-                )
+            self._train()
             self._count_time()  # before the workers take their time to exit
             algorithm.finish()
             self._clock = time.perf_counter()
             self._log()
             if record.eval_at_step != algorithm.steps and not self.stop.signal:
+                if self.shared_env is not None:  # evaluation is about to end its episode
+                    self._final_state = algorithm.state()
                 self.save()  # a failing evaluation must not cost the training
                 if self.gate is not None and self.gate.tried_at != algorithm.steps:
                     self._try()
-                with using(self.policy, self.gate.weights if self.gate else algorithm.best_weights):
-                    self._evaluate()
+                self._evaluate(self.gate.weights if self.gate else algorithm.best_weights)
+            self._progress.update(algorithm.steps, record.rate)
             self.save()
+
+    def _train(self) -> None:
+        config, algorithm = self.policy.config, self.algorithm
+        saves = cadence.of_checkpoints(config, algorithm.steps)
+        pauses = [saves]
+        if self.shared_env is None:
+            pauses += [self._evaluations, self._trials]
+        else:
+            self.shared_env.between_episodes = self._assess_between_episodes
+        while (algorithm.steps < config.total_steps or algorithm.busy) and not (
+            algorithm.stopped_early or self.stop.signal
+        ):
+            assesses = self.shared_env is None and self._assessment_is_due()
+            if assesses or saves.due(algorithm.steps):
+                with algorithm.paused():
+                    self._log()
+                    if assesses:
+                        self._assess()
+                    if saves.passed(algorithm.steps):
+                        self.save()
+                self._progress.update(algorithm.steps, self.record.rate)
+                self._clock = time.perf_counter()
+                if self.stop.signal:  # a resume must find what was cut short still due
+                    return
+            elif self._logs.due(algorithm.steps) and not algorithm.busy:
+                self._log()
+                if self.shared_env is None or not self._assessment_is_due():
+                    self._progress.update(algorithm.steps, self.record.rate)
+            algorithm.advance(min([config.total_steps, *(each.next for each in pauses)]))
+
+    def _assessment_is_due(self) -> bool:
+        steps = self.algorithm.steps
+        evaluates = self._evaluations.due(steps) and not self.algorithm.busy
+        return evaluates or self._trials.due(steps) or self._needs_a_bar()
+
+    def _assess(self) -> None:
+        steps = self.algorithm.steps
+        self._set_the_bar()
+        if self._trials.passed(steps):
+            self._try()
+        if not self.algorithm.busy and self._evaluations.passed(steps):
+            released = self.gate.weights if self.gate else None
+            self._evaluate(released, on_a_budget=self.policy.config.eval.every is None)
+
+    def _assess_between_episodes(self) -> bool:
+        """Whether the env was used."""
+        if self.evaluator is None or not self._assessment_is_due():
+            return False
+        self._count_time()
+        steps = self.evaluator.steps
+        self._assess()
+        self._progress.update(self.algorithm.steps, self.record.rate)
+        self._clock = time.perf_counter()
+        return self.evaluator.steps > steps
 
     def _describe(self) -> None:
         config = self.policy.config
@@ -121,14 +169,31 @@ class Loop:
         name = f"{self.path.name} in {self.path.parent.name}"
         self._board.settings(name, typed_values([*always, *self.job.overrides], flat))
 
+    def _needs_a_bar(self) -> bool:
+        return self.gate is not None and self.gate.bar is None and self._trial_episodes > 0
+
+    @property
+    def _trial_episodes(self) -> int:
+        settings = self.policy.config.fine_tune
+        return settings.trial_episodes if settings else 0
+
+    def _set_the_bar(self) -> None:
+        """The clone's own trial."""
+        if self.gate is not None and self._needs_a_bar():
+            with self._other_weights:
+                self._other_weights.enter_context(using(self.policy, self.gate.weights))
+                self._play_a_trial(0)
+
     def _try(self) -> None:
-        """Fine-tuning's trial, on other episodes than evaluation's. The clone's sets the bar."""
-        config, steps = self.policy.config, self.algorithm.steps
-        episodes = config.fine_tune.trial_episodes if config.fine_tune else 0
-        if not episodes or self.gate is None or self.evaluator is None:
+        self._set_the_bar()
+        self._play_a_trial(self.algorithm.steps)
+
+    def _play_a_trial(self, steps: int) -> None:
+        """Fine-tuning's, on other episodes than evaluation's."""
+        if not self._trial_episodes or self.gate is None or self.evaluator is None:
             return
-        seed = derive_seed(config.seed, Stream.TRIALS)
-        if trial := self.evaluator.run(episodes, config.eval.max_steps, self.stop, seed=seed):
+        seed = derive_seed(self.policy.config.seed, Stream.TRIALS)
+        if trial := self.evaluator.run(self._trial_episodes, self.stop, seed=seed):
             score = float(np.mean(trial.returns))
             self._board.scalars(steps, {"fine_tune/trial_return": score})
             self.gate.judge(score, steps)
@@ -151,6 +216,7 @@ class Loop:
         values |= {f"schedule/{k}": v for k, v in policy.objective.coefficients(steps).items()}
         if policy.hooks is not None:
             values |= {tag: float(x) for tag, x in policy.hooks.statistics(policy).items()}
+            policy.updater.follow_parameters()
         if "episode/return" in values and "return" not in self._progress.scores:
             for key in policy.config.env.log_info:
                 if f"episode/{key}" not in values:
@@ -161,22 +227,38 @@ class Loop:
         record.steps = steps
         for tag, name in (("episode/return", "return"), ("validation/loss", "validation")):
             self._progress.scores |= {name: values[tag]} if tag in values else {}
-        self._progress.update(steps, record.rate)
         self._count_time()
 
-    def _evaluate(self) -> None:
+    def _evaluate(self, weights: Arrays | None, on_a_budget: bool = False) -> None:
+        config, steps, evaluator = self.policy.config, self.algorithm.steps, self.evaluator
+        if evaluator is None or not config.eval.episodes:
+            return
+        allowance = self.budget.allowance(steps, config.total_steps) if on_a_budget else math.inf
+        evaluation, before = None, evaluator.steps
+        with self._other_weights:
+            self._other_weights.enter_context(using(self.policy, weights))
+            if allowance:
+                evaluation = evaluator.run(config.eval.episodes, self.stop, budget=allowance)
+            if evaluation is not None:
+                self._report(evaluation)
+        if on_a_budget and (evaluation is not None or not self.stop.signal):
+            self.budget.last_due, used = steps, evaluator.steps - before
+            if evaluation is not None:
+                self.budget.charge(used, needs=used)
+            elif allowance:
+                whole = evaluator.max_steps * (
+                    1 if evaluator.may_never_end else config.eval.episodes
+                )
+                self.budget.charge(used, needs=max(2 * used, min(whole, LEAST_CUT)))
+
+    def _report(self, evaluation: Evaluation) -> None:
         record, steps = self.record, self.algorithm.steps
-        settings = self.policy.config.eval
-        if self.evaluator is None or not settings.episodes:
-            return
-        evaluation = self.evaluator.run(settings.episodes, settings.max_steps, self.stop)
-        if evaluation is None:
-            return
         if evaluation.cut:
             log.warning("%d episodes were cut at eval.max_steps.", evaluation.cut)
         mean, length = float(np.mean(evaluation.returns)), float(np.mean(evaluation.lengths))
         record.eval_at_step, record.eval_return_mean = steps, mean
         record.eval_return_std = float(np.std(evaluation.returns))
+        record.eval_episodes, record.eval_episodes_cut = len(evaluation.returns), evaluation.cut
         self._progress.scores["eval"] = mean
         self._board.scalars(steps, {"eval/return": mean, "eval/length": length})
         if self.camera is not None:
@@ -187,14 +269,23 @@ class Loop:
                 best = self.policy.state() | {"eval_return": mean}
                 checkpoints.write(checkpoints.path_in(self.path, "best"), best)
 
+    def salvage(self, error: BaseException) -> None:
+        """Saves what an error has left, if that is worth more than the last checkpoint."""
+        self._other_weights.close()
+        if self.algorithm.salvage(error):
+            with suppress(DivergedError):
+                self.save()
+
     def save(self) -> None:
         record, algorithm = self.record, self.algorithm
+        self._refuse_diverged_weights()
         record.steps, record.updates = algorithm.steps, algorithm.updates
-        for evaluator in (self.evaluator, self.camera and self.camera.evaluator):
-            record.eval_env_steps += evaluator.take_steps() if evaluator else 0
+        evaluators = self.evaluator, self.camera and self.camera.evaluator
+        record.eval_env_steps = self._earlier_eval_steps + sum(x.steps for x in evaluators if x)
         record.wall_seconds = time.perf_counter() - self._wall_origin
         training: dict[str, Any] = {"record": asdict(record), "choices": self.job.choices}
-        training["algorithm"] = algorithm.state()
+        training["evaluation"] = asdict(self.budget)
+        training["algorithm"] = self._final_state or algorithm.state()
         state = self.policy.state()
         if self.gate is not None:
             state["weights"], training["gate"] = self.gate.weights, self.gate.state()
@@ -202,3 +293,11 @@ class Loop:
             best = state | {"weights": algorithm.best_weights, "optimizer": {}}
             checkpoints.write(checkpoints.path_in(self.path, "best"), best)
         checkpoints.write(checkpoints.path_in(self.path, "latest"), state | {"training": training})
+
+    def _refuse_diverged_weights(self) -> None:
+        scales = [each.shift.abs().max() for each in self.policy.network.normalizers.values()]
+        if not all(x.isfinite() for x in (self.policy.updater.flat.norm(), *scales)):
+            raise DivergedError(
+                f"the weights have diverged by step {self.algorithm.steps:,}, so the last "
+                "checkpoint was kept.\nLower optimizer.lr, or set grad_clip."
+            )

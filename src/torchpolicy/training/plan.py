@@ -9,6 +9,7 @@ from torchpolicy.config.schema import Config
 from torchpolicy.devices import CPU
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode
+from torchpolicy.hooks import Hooks
 from torchpolicy.policy import TorchPolicy
 from torchpolicy.processes import allotted_cores
 from torchpolicy.ranks import Ranks
@@ -53,15 +54,16 @@ def threads(policy: TorchPolicy) -> int:
 
 
 def device(policy: TorchPolicy, ranks: Ranks) -> torch.device:
-    config, gpus = policy.config, torch.cuda.device_count()
+    config = policy.config
     on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if ranks.size > 1 else 1
     name = config.device
     if name == "auto":
         pays = policy.network.has_images or _multiplications(policy) >= MULTIPLICATIONS_WORTH_A_GPU
-        possible = gpus >= on_this_host and config.compile is not True and config.engine == "local"
-        name = (
-            "cuda" if all(ranks.gather(pays and possible and torch.cuda.is_available())) else "cpu"
-        )
+        # Neither is tried out at the start: hooks may count their calls, and ranks go in step.
+        hooked = policy.hooks and type(policy.hooks).process_gradients != Hooks.process_gradients
+        untried = hooked or (ranks.size > 1 and policy.learning_mode == Mode.EAGER)
+        wanted = pays and config.compile is not True and config.engine == "local" and not untried
+        name = "cuda" if all(ranks.gather(wanted and _working_gpus() >= on_this_host)) else "cpu"
     chosen = torch.device(name)
     if chosen.index is not None and (ranks.size > 1 or config.engine == "ray"):
         raise UserError(f"device={name} would put every process on one GPU. Use device=cuda.")
@@ -70,13 +72,24 @@ def device(policy: TorchPolicy, ranks: Ranks) -> torch.device:
     if not torch.cuda.is_available():
         why = "torch finds none" if torch.version.cuda else "this torch was built without CUDA"
         raise UserError(f"device={name} needs a GPU, but {why}.\nUse device=cpu.")
-    if gpus < max(on_this_host, (chosen.index or 0) + 1):
+    if (gpus := torch.cuda.device_count()) < max(on_this_host, (chosen.index or 0) + 1):
         raise UserError(
             f"device={name} needs more than the {gpus} GPUs here.\n"
             "They are numbered from 0, and under torchrun each rank needs its own."
         )
     local_rank = int(os.environ.get("LOCAL_RANK", 0)) if ranks.size > 1 else 0
     return torch.device("cuda", chosen.index or local_rank)
+
+
+def _working_gpus() -> int:
+    """0 also where this build of torch has no kernels for them."""
+    if not torch.cuda.is_available():
+        return 0
+    try:
+        (torch.ones(1, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}") + 1).item()
+    except RuntimeError:
+        return 0
+    return torch.cuda.device_count()
 
 
 def _multiplications(policy: TorchPolicy) -> int:

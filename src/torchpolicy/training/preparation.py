@@ -2,23 +2,24 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gymnasium
-
 from torchpolicy.config.schema import Config
-from torchpolicy.config.targets import locate
+from torchpolicy.config.trust import Origin
 from torchpolicy.config.validation import parse
 from torchpolicy.data import conforming, sources
 from torchpolicy.data.dataset import Dataset
-from torchpolicy.data.minari_format import read_minari
+from torchpolicy.data.minari_format import added_wrappers, read_minari
 from torchpolicy.data.npz_format import read_npz
+from torchpolicy.devices import CPU
 from torchpolicy.envs.base import BatchedEnv, may_give_masks
 from torchpolicy.envs.source import EnvSource
+from torchpolicy.envs.sync import SyncEnvs
 from torchpolicy.errors import UserError, first_line
+from torchpolicy.seeding import own_global_streams
 from torchpolicy.spaces.leaves import Spaces
 from torchpolicy.training.evaluation import episode_seed
 
@@ -41,11 +42,17 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    config: Config, make_env: Callable[[], Any] | None, stack: ExitStack, resuming: bool = False
+    config: Config,
+    make_env: Callable[[], Any] | None,
+    stack: ExitStack,
+    resuming: bool = False,
+    trusts: bool = False,
+    evaluates: bool = True,
 ) -> Prepared:
+    with_env = partial(_with_env, stack=stack, evaluates=evaluates)
     # DYNA's checkpoints hold the rows that it has read.
     if config.data is None or not config.has_dataset or (resuming and not config.clones):
-        return _with_env(config, make_env, stack)
+        return with_env(config, make_env)
     values = config.to_dict()
     values["data"]["source"] = source = sources.absolute(str(config.data.source))
     actions, config = config.data.actions, parse(values)
@@ -53,9 +60,11 @@ def prepare(
     dataset = None if sources.is_npz(source) else read_minari(source)
     prepared = None
     if dataset and dataset.env and not make_env and config.env.id in (None, dataset.env["id"]):
-        prepared = _with_datasets_env(config, dataset, stack)
+        prepared = _with_datasets_env(
+            config, dataset, Origin(source, dataset.folder, trusts), with_env
+        )
     elif make_env or config.env.id:
-        prepared = _with_env(config, make_env, stack)
+        prepared = with_env(config, make_env)
     if prepared is None and not config.clones:
         raise UserError("loss=dyna needs an env for its real steps.\nAdd env.id=ID.")
     known = prepared.spaces.observation if prepared else None
@@ -78,11 +87,27 @@ def prepare(
     return prepared._replace(dataset=dataset)
 
 
-def _with_env(config: Config, make_env: Callable[[], Any] | None, stack: ExitStack) -> Prepared:
-    source = EnvSource(config.env, make_env, config.dynamics is not None, config.compile is False)
+def _with_env(
+    config: Config, make_env: Callable[[], Any] | None, stack: ExitStack, evaluates: bool
+) -> Prepared:
+    source = EnvSource(config.env, make_env, config.dynamics is not None, config.compile)
+    # It may be a robot, or a simulator that allows one instance.
+    trains_here = config.loss.algorithm not in ("a3c", "bc") and config.env.backend != "async"
+    shares = config.env.num_envs == 1 and trains_here and not source.is_stock
+    shares = shares and source.stand_in(1) is None
+    if shares and config.eval.video:
+        source.factory = source.rendering()
     count = min(config.eval.episodes or 1, config.env.num_envs)
-    env = source.open(count, partial(episode_seed, config.seed))
-    stack.callback(env.close)
+    with own_global_streams(config.seed, CPU):
+        env = source.open(count, partial(episode_seed, config.seed))
+    tries = config.fine_tune is not None and config.fine_tune.trial_episodes
+    if shares and isinstance(env, SyncEnvs):
+        source.only_env = env.envs[0]
+    if source.only_env is not None or (evaluates and (config.eval.episodes or tries)):
+        stack.callback(env.close)
+    else:  # only its spaces were needed
+        env.close()
+    source.stand_in(config.env.num_envs)  # decided once, before any worker is given the source
     if config.clones and config.env.backend in {"tensor", "envpool"} - {env.backend}:
         raise UserError(
             f"env.backend={config.env.backend} has no effect with loss=bc, which only evaluates. "
@@ -91,19 +116,24 @@ def _with_env(config: Config, make_env: Callable[[], Any] | None, stack: ExitSta
     return Prepared(config, env.spaces, source, env)
 
 
-def _with_datasets_env(config: Config, dataset: Dataset, stack: ExitStack) -> Prepared | None:
+def _with_datasets_env(
+    config: Config, dataset: Dataset, origin: Origin, with_env: Callable[..., Prepared]
+) -> Prepared | None:
     assert dataset.env is not None
-    values = config.to_dict() | {"env": config.env.filled_from(dataset.env)}
     try:
-        named = parse(values)
-        for wrapper in [] if config.env.wrappers else named.env.wrappers:
-            locate("env.wrappers", wrapper, gymnasium.Wrapper)  # a dataset may call nothing else
-        prepared = _with_env(named, None, stack)
+        named = parse(config.to_dict() | {"env": config.env.filled_from(dataset.env)})
+        origin.check_env(named.env, given=config.env)
+        if dataset.all_wrappers and not config.env.wrappers:
+            with closing(EnvSource(named.env).factory()) as registered:
+                added = dataset.env | {"wrappers": added_wrappers(dataset, registered.spec)}
+            named = parse(config.to_dict() | {"env": config.env.filled_from(added)})
+            origin.check_env(named.env, given=config.env)
+        prepared = with_env(named, None)
         conforming.check_shapes(dataset, prepared.spaces, dataset.env["id"])
     except Exception as error:  # whatever keeps a simulator from running, cloning can do without
         if config.env.id or config.env.kwargs or config.env.wrappers or not config.clones:
             raise  # unless the user has asked for it
-        reason = first_line(error)
+        reason = str(error) if isinstance(error, UserError) else first_line(error)
         log.warning("The dataset's env, %s, cannot be used: %s", dataset.env["id"], reason)
         return None
     return prepared

@@ -28,7 +28,7 @@ SECONDS_BETWEEN_WARNINGS = 60
 class _Actor:
     def start(self, *arguments: Any) -> Mode:
         self._worker = Worker(*arguments)
-        return self._worker.collector.minibatches.mode
+        return self._worker.collector.mode
 
     def turn(self, weights: list[np.ndarray], timestep: int) -> tuple[Any, ...]:
         worker = self._worker
@@ -99,7 +99,10 @@ class RayWorkers(Workers):
         done, _ = ray.wait(list(self._pending), timeout=0.1)
         if not done:
             if time.monotonic() - self._heard_at > SECONDS_BETWEEN_WARNINGS:
-                log.warning("No worker has answered for a minute. Check `ray status`.")
+                log.warning(
+                    "No worker has answered for a minute. Check `ray status`; %s may hang.",
+                    self._source.batches[0].name,
+                )
                 self._heard_at = time.monotonic()
             return
         slot, self._heard_at = self._pending.pop(done[0]), time.monotonic()
@@ -153,9 +156,6 @@ class RayWorkers(Workers):
 
     def results(self) -> dict[str, Any]:
         return {"workers_replaced": self._hired - self._policy.config.workers}
-
-    def salvage(self, error: BaseException) -> bool:
-        return True  # a failed worker leaves the weights whole
 
     def _dismiss(self) -> None:
         working = [slot.actor for slot in self._pending.values() if slot.version is not None]

@@ -11,6 +11,7 @@ from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.spaces.leaves import Arrays
 from torchpolicy.spaces.masks import MASK
 from torchpolicy.training.actor import Actor
+from torchpolicy.training.evaluation import longest_episode
 
 
 def record_episodes(
@@ -26,7 +27,7 @@ def record_episodes(
         env.reset([episode_seed := derive_seed(seed, Stream.RECORDING, index)])
         rewards: list[float] = []
         frames, actions, ended = [], [], False
-        while not ended and len(rewards) < policy.config.eval.max_steps:
+        while not ended and len(rewards) < longest_episode(policy, env):
             for name, drawn in (distribution.noise(rng, 1) if explore else {}).items():
                 noise[name][...] = drawn
             frames.append({name: env.frame[name].copy() for name in shown})

@@ -125,13 +125,14 @@ class Rollout(ABC):
                 "logp": network.distribution.log_prob(rows["logits"], rows),
             }
 
-    def state(self) -> dict[str, Any]:
+    def state(self, is_whole: bool = True) -> dict[str, Any]:
+        """After a failure it is not whole, and a resume starts new episodes."""
         return {
-            "env": self._env.state(),
+            "env": self._env.state() if is_whole else {"snapshot": None},
             "rng": self.rng.bit_generator.state,
             "model_state": self._wiring.state,
             "cursor": self._cursor,
-            "buffers": self._buffers if self._cursor else {},
+            "buffers": self._buffers if self._cursor and is_whole else {},
         }
 
     def load_state(self, state: dict[str, Any]) -> bool:
@@ -145,5 +146,5 @@ class Rollout(ABC):
         if state["buffers"].keys() == self._buffers.keys():
             self._cursor = state["cursor"]
             for name, saved in state["buffers"].items():
-                self._buffers[name].copy_(torch.tensor(saved))
+                self._buffers[name].copy_(torch.from_numpy(saved))
         return True

@@ -44,13 +44,15 @@ class SteppedRollout(Rollout):
         actor, env, buffers = self._actor, self._env, self._arrays
         rewards, terminated = buffers["rewards"], buffers["terminated"]
         truncated, info_keys = buffers["truncated"], self._policy.config.env.log_info
+        if stop.signal:
+            return False
         if self._cursor == 0:
             terminated[:] = truncated[:] = False
             drawn = self._policy.network.distribution.noise(self.rng, self._length, env.num_envs)
             for name, noise in drawn.items():
                 buffers[name][:-1] = noise
         for t in range(self._cursor, self._length):
-            if stop.signal:
+            if stop.signal and t:  # at 0, a resume would draw the noise again
                 self._cursor = t
                 return False
             for buffer, current in self._noise:

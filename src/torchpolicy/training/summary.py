@@ -27,6 +27,11 @@ def summary(path: Path, config: Config, result: dict[str, Any]) -> str:
         best = "" if cloned else f" (best {result['best_eval_return']:.2f})"
         mean, std = result["eval_return_mean"], result["eval_return_std"]
         lines.append(f"Evaluation return: {mean:.2f} +- {std:.2f}{best}")
+    if result["eval_episodes_cut"]:
+        lines.append(
+            f"{result['eval_episodes_cut']} of its {result['eval_episodes']} episodes were cut "
+            "before their end. Give the env a time limit, or set eval.max_steps."
+        )
 
     if (released := result.get("released_at_step", count)) != count:
         lines.append(f"The policy is that of step {released:,}, the last to pass its trial.")

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box
 from torchpolicy.config.composition import Job, key_of
 from torchpolicy.config.schema import Config, is_cloning
 from torchpolicy.config.targets import is_built_in
+from torchpolicy.config.trust import ACTING, Origin
 from torchpolicy.config.validation import parse
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.envs.vector import VectorEnvs
@@ -31,19 +32,23 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
     if start and "model.normalize_images" not in typed:  # the weights were trained for it
         values["model"]["normalize_images"] = parse(start["config"]).model.normalize_images
     clone = parse(start["config"]) if start and is_cloning(start["config"]) else None
-    if clone is None or job.config.clones:
+    if start is None or clone is None or job.config.clones:
         for key in sorted(key for key in typed if key.startswith("fine_tune.")):
             raise UserError(f"{key} has no effect unless init_from is a loss=bc run. Remove it.")
         return parse(values | {"fine_tune": None})
+    origin = Origin.of_run(Path(str(job.config.init_from)), job.trusts)
     typed_groups = {key.partition(".")[0] for key in typed}
     names_env = bool(typed & {"env", "env.id", "experiment"}) and job.config.env.id != clone.env.id
     if not (env_from_python or names_env):
         if clone.env.id is None:
             raise UserError("the cloned policy names no env.\nAdd env.id=ID.")
+        origin.check_env(clone.env, given=job.config.env)
         values["env"] = job.config.env.filled_from(clone.env.model_dump(by_alias=True))
         if "env.action_masks" not in typed:
             values["env"]["action_masks"] = clone.env.action_masks
     if not typed_groups & {"model", "experiment"}:
+        origin.check(clone, *ACTING)
+        TorchPolicy.from_state(start)  # refuses a config that its weights do not fit
         values["model"] = clone.to_dict()["model"]
         values["model"].pop("sequence_length", None)  # it need not divide a rollout
     settings, loss = values["fine_tune"] or {}, job.config.loss

@@ -1,0 +1,83 @@
+"""From a section's keys to the arguments of its function, as that function's signature wants."""
+
+import inspect
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, get_args
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from torchpolicy.config.schema import SortedPoints, Target
+from torchpolicy.config.targets import is_built_in
+from torchpolicy.errors import UserError
+from torchpolicy.schedules import Points
+
+_POINTS: TypeAdapter[Any] = TypeAdapter(SortedPoints)
+_SCHEDULED = object()
+
+
+class Arguments(NamedTuple):
+    constants: dict[str, Any]
+    scheduled: dict[str, Points]
+
+
+def arguments_for(key: str, section: Target, function: Callable[..., Any]) -> Arguments:
+    """Numbers follow a schedule, unless the parameter's annotation or default says otherwise."""
+    parameters = inspect.signature(function).parameters
+    with suppress(NameError, AttributeError, TypeError):  # an annotation may be unreadable text
+        parameters = inspect.signature(function, eval_str=True).parameters
+    # Keys that the algorithm reads too, such as gamma, go to a function that asks for them.
+    shared = {k: getattr(section, k) for k in parameters if k in section.model_fields_set}
+    shared.pop("target", None)
+    arguments = Arguments({}, {})
+    for name, value in (section.options | shared).items():
+        kind = _kind(parameters.get(name), value)
+        if kind is _SCHEDULED:
+            arguments.scheduled[name] = _points(f"{key}.{name}", value, is_built_in(section))
+        else:
+            arguments.constants[name] = _converted(f"{key}.{name}", value, kind)
+    return arguments
+
+
+def _kind(parameter: inspect.Parameter | None, value: Any) -> Any:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    is_pairs = isinstance(value, list) and any(isinstance(x, list | tuple) for x in value)
+    if parameter is not None and parameter.annotation is not parameter.empty:
+        kinds = get_args(parameter.annotation) or (parameter.annotation,)
+        is_tensor = any(getattr(x, "__name__", x) in ("Tensor", "torch.Tensor") for x in kinds)
+        is_absent = value is None and type(None) in kinds
+        if (is_tensor and not is_absent) or (is_pairs and parameter.annotation is float):
+            return _SCHEDULED
+        if not isinstance(parameter.annotation, str) and parameter.annotation is not Any:
+            return parameter.annotation
+    default = None if parameter is None else parameter.default
+    if isinstance(default, list | tuple) or (type(default) is int and type(value) is int):
+        return type(default)
+    return _SCHEDULED if is_number or is_pairs else Any
+
+
+def _points(key: str, value: Any, built_in: bool) -> Points:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    try:
+        points: Points = _POINTS.validate_python([(0, value)] if is_number else value)
+    except ValidationError:
+        raise UserError(
+            f"{key}={value} is not possible: give a number, or (step, value) points with "
+            "increasing steps, such as [[0,0.01],[100000,0]]."
+        ) from None
+    if not all(math.isfinite(x) and (x >= 0 or not built_in) for _, x in points):
+        raise UserError(f"{key}={value} must be finite{' and not negative' if built_in else ''}.")
+    return points
+
+
+def _converted(key: str, value: Any, kind: Any) -> Any:
+    if kind is bool and not isinstance(value, bool):
+        raise UserError(f"{key}={value} is not possible: use true or false.")
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except PydanticUserError:  # a class of the user's own
+        return value
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Input ")
+        raise UserError(f"{key}={value} is not possible: it {reason}.") from None
