@@ -5,7 +5,7 @@ defaults:
 loss:
   _target_: torchpolicy.losses.actor_critic
   algorithm: a3c
-  gamma: 0.99
+  gamma: 0.995  # far enough ahead to see a slow drift end badly
   gae_lambda: 0.95
   value_coeff: 0.5
   entropy_coeff: 0.0
@@ -13,7 +13,7 @@ loss:
 workers: 2
 env:
   num_envs: 8  # per worker
-rollout_length: 16
+rollout_length: 32
 optimizer:
   lr: 2e-3
 grad_clip: 0.5

@@ -1,3 +1,4 @@
+import platform
 import signal
 
 import numpy as np
@@ -12,6 +13,7 @@ from torchpolicy.envs import journal
 from torchpolicy.runs import checkpoints
 
 PPO = "loss=ppo", "env.num_envs=2", "rollout_length=50", "epochs=1", "minibatch_size=50"
+NEEDS_BOX2D = pytest.mark.skipif(platform.machine() == "aarch64", reason="Box2D has no wheel")
 
 
 def stopped_run(train, tmp_path, *overrides, updates, env=None):
@@ -27,7 +29,7 @@ def stopped_run(train, tmp_path, *overrides, updates, env=None):
     "overrides",
     [
         ["env.id=CartPole-v1"],
-        ["env.id=LunarLander-v3"],
+        pytest.param(["env.id=LunarLander-v3"], marks=NEEDS_BOX2D),
         ["env.id=Hopper-v5", "optimizer=adamw"],
         ["env.id=Taxi-v4", "model=lstm", "model.prev_action=true", "model.prev_reward=true"],
         ["env.id=Pendulum-v1", "env.backend=async"],

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -168,6 +169,8 @@ def explained(name: str) -> Iterator[None]:
         yield
     except (ImportError, gymnasium.error.DependencyNotInstalled) as error:
         message = str(error).lower()
+        if "box2d" in message and platform.machine() == "aarch64":
+            raise UserError(f"{name} needs Box2D.\nBuild it: pip install swig box2d-py.") from error
         for word, extra in _EXTRAS.items():
             if word in message and "gymnasium-robotics" not in message:  # retired MuJoCo versions
                 raise missing_extra(name, extra) from error

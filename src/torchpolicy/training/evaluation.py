@@ -26,12 +26,6 @@ def episode_seed(seed: int, episode: int) -> int:
     return derive_seed(seed, Stream.EVALUATION, episode)
 
 
-def longest_episode(policy: TorchPolicy, env: BatchedEnv) -> int:
-    config = policy.config
-    by_budget = min(max(config.total_steps // 2, LEAST_CUT), MOST_CUT)
-    return config.eval.max_steps or env.time_limit or by_budget
-
-
 class Evaluator:
     """Episode k always starts from the same seed, and is played to its end whatever the others
     do. So short episodes are not favoured, and the result does not depend on the number of envs."""
@@ -39,7 +33,8 @@ class Evaluator:
     def __init__(self, policy: TorchPolicy, env: BatchedEnv, seed: int) -> None:
         self._actor, self._env = Actor(policy, env, policy.acting_mode, noise={}), env
         self._policy, self._seed = policy, seed
-        self.max_steps = longest_episode(policy, env)
+        by_length = min(max(policy.config.total_steps // 2, LEAST_CUT), MOST_CUT)
+        self.max_steps = policy.config.eval.max_steps or env.time_limit or by_length
         self.may_never_end = policy.config.eval.max_steps is None and env.time_limit is None
         self.steps = 0  # all that it has taken, those of a stopped evaluation too
 

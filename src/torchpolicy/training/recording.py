@@ -11,7 +11,7 @@ from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.spaces.leaves import Arrays
 from torchpolicy.spaces.masks import MASK
 from torchpolicy.training.actor import Actor
-from torchpolicy.training.evaluation import longest_episode
+from torchpolicy.training.evaluation import MOST_CUT
 
 
 def record_episodes(
@@ -23,11 +23,12 @@ def record_episodes(
     noise = distribution.noise(rng, 1) if explore else {}
     actor = Actor(policy, env, policy.acting_mode, noise)
     shown = [*env.obs, *[MASK] * env.spaces.masked]
+    longest = policy.config.eval.max_steps or env.time_limit or MOST_CUT
     for index in range(count):
         env.reset([episode_seed := derive_seed(seed, Stream.RECORDING, index)])
         rewards: list[float] = []
         frames, actions, ended = [], [], False
-        while not ended and len(rewards) < longest_episode(policy, env):
+        while not ended and len(rewards) < longest:
             for name, drawn in (distribution.noise(rng, 1) if explore else {}).items():
                 noise[name][...] = drawn
             frames.append({name: env.frame[name].copy() for name in shown})
