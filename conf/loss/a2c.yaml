@@ -5,14 +5,14 @@ defaults:
 loss:
   _target_: torchpolicy.losses.actor_critic
   algorithm: a2c
-  gamma: 0.99
+  gamma: 0.995  # far enough ahead to see a slow drift end badly
   gae_lambda: 0.95
   value_coeff: 0.5
   entropy_coeff: 0.0
   normalize_advantages: false
 env:
   num_envs: 8
-rollout_length: 16
+rollout_length: 32
 minibatch_size: null  # the whole rollout
 epochs: 1
 optimizer:

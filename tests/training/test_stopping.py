@@ -212,11 +212,11 @@ def test_no_process_outlives_a_kill(tmp_path, sweep):
 
 
 def test_wide_observations_are_widened_a_part_at_a_time(monkeypatch):
-    rows, sizes = torch.randn(64, 50_000), []
+    rows, sizes = torch.randn(128, 50_000), []
     moments = normalizer._moments
     monkeypatch.setattr(normalizer, "_moments", lambda x: sizes.append(x.numel()) or moments(x))
     torch.testing.assert_close(normalizer.Normalizer(50_000).measure(rows), moments(rows))
-    assert max(sizes) <= normalizer.CHUNK + 64
+    assert max(sizes) <= normalizer.CHUNK + 128
 
 
 def test_saving_copies_no_array(tmp_path):

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-CHUNK = 2**20  # numbers that are widened to float64 at a time
+# Numbers that are widened to float64 at a time: over 32 MiB, which malloc gives back when freed.
+CHUNK = 5_000_000
 
 
 class Normalizer(nn.Module):
