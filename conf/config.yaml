@@ -26,7 +26,7 @@ fine_tune:            # only when init_from is a loss=bc run
 eval:
   every: null         # env steps; 0: only at the end; null: a tenth of the run, as the cost allows
   episodes: 10
-  max_steps: null     # cuts an episode; null: the env's time limit, or else 10,000 to 30,000
+  max_steps: null     # cuts an episode; null: past any time limit, and at 10,000 to 30,000
   video: false        # adds a clip of each evaluation to TensorBoard
 checkpoint:
   every: null         # env steps; null: a tenth of the run, or 5 minutes; 0: only at the end

@@ -7,6 +7,7 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from gymnasium import spaces
@@ -114,7 +115,8 @@ def files_up_to(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        with mock.patch.object(sys, "dont_write_bytecode", True):  # or it would be cut short
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 

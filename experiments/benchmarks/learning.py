@@ -61,6 +61,13 @@ def _train(name: str, seed: int) -> dict:
     return result | {"return": evaluated(run, 20 if name.endswith(LONG_EPISODES) else 100, seed)}
 
 
+def first_command(options: argparse.Namespace) -> None:
+    """How often plain `make train` solves CartPole. Its workers' order differs in each run."""
+    scores = [ours()["eval_return_mean"] for _ in range(100)]
+    header("Runs", "At least 475", "Lowest")
+    row(len(scores), sum(score >= 475 for score in scores), min(scores))
+
+
 def returns(options: argparse.Namespace) -> None:
     """The final policy's deterministic return, for seeds 0, 1, 2 and so on."""
     header("Overrides", "Mean (each seed)", "Minutes a run")

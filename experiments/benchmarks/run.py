@@ -7,14 +7,14 @@ import argparse
 
 from cloning import cloning_returns, cloning_speed, fine_tuning
 from inference import latency
-from learning import LEARNING, curves, dyna_speed, returns
+from learning import LEARNING, curves, dyna_speed, first_command, returns
 from parallel import engines, scaling, sweep
 from speed import BACKENDS, backends, gpu, memory, process, speed, tensor
 from workloads import GPU_WORKLOADS, TENSOR_WORKLOADS, WORKLOADS
 
 if __name__ == "__main__":
     every = speed, tensor, gpu, backends, process, memory, scaling, sweep, engines
-    every += returns, curves, dyna_speed, cloning_speed, cloning_returns, fine_tuning
+    every += first_command, returns, curves, dyna_speed, cloning_speed, cloning_returns, fine_tuning
     every += (latency,)  # last: it imports torch, and a child's peak memory starts at its parent's
     parts = {part.__name__: part for part in every}
     rows = [*WORKLOADS, *TENSOR_WORKLOADS, *GPU_WORKLOADS, *BACKENDS, *LEARNING]

@@ -56,5 +56,5 @@ def _is_plain_object(value: Any) -> bool:
     package = type(value).__module__.partition(".")[0]
     is_library = package in sys.stdlib_module_names - {"types"} or package == "gymnasium"
     return hasattr(value, "__dict__") and not (
-        is_library or callable(value) or hasattr(value, "step")
+        is_library or callable(value) or hasattr(value, "unwrapped")
     )

@@ -2,10 +2,9 @@
 
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -76,24 +75,3 @@ def own_global_streams(seed: int, device: Any) -> Iterator[None]:
         yield
     finally:
         restore_global_random_state(state, device)
-
-
-@contextmanager
-def generators_kept(owners: Iterable[object]) -> Iterator[None]:
-    """The generators that these objects hold go on afterwards as if the block had not run."""
-    kept: list[tuple[object, str, Any, Any, Any]] = []
-    for owner in owners:
-        for name, value in vars(owner).items():
-            if isinstance(value, np.random.Generator):
-                bits = value.bit_generator
-                kept.append((owner, name, value, partial(setattr, bits, "state"), bits.state))
-            elif isinstance(value, np.random.RandomState):
-                kept.append((owner, name, value, value.set_state, value.get_state()))
-            elif isinstance(value, random.Random):
-                kept.append((owner, name, value, value.setstate, value.getstate()))
-    try:
-        yield
-    finally:
-        for owner, name, generator, restore, state in kept:
-            vars(owner)[name] = generator
-            restore(state)

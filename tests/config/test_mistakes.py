@@ -42,6 +42,8 @@ def arguments_of(monkeypatch, signature, *overrides):
         ("gamma: float = 0.9", "loss.gamma=0.5", 0.5),
         ("x: int", "+loss.x=3", 3),
         ("x: 'int | None' = None", "+loss.x=3", 3),
+        ("x: 'int', y: 'Missing' = 0", "+loss.x=3", 3),
+        ("x: float | None", "+loss.x=[[0,0],[10,1]]", torch.tensor(0.5)),
         ("x=1", "+loss.x=3", 3),
         ("x", "+loss.x=3", torch.tensor(3.0)),
         ("x: Tensor", "+loss.x=3", torch.tensor(3.0)),

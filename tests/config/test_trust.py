@@ -7,7 +7,7 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import make_batch, make_policy, result_of
+from helpers import configure, make_batch, make_policy, result_of
 
 import torchpolicy
 from torchpolicy import UserError, cli
@@ -143,6 +143,31 @@ def test_an_environment_variable_is_saved_as_a_reference(here, train, monkeypatc
     assert torchpolicy.load(run).config.seed == 3
     with pytest.raises(SystemExit, match="environment variable TOKEN"):
         uses(run)["evaluate"]()
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("${oc.env:UNSET,${oc.env:TOKEN}}", SECRET),
+        ("${oc.env:TOKEN,${oc.env:TOKEN}}!", f"{SECRET}!"),
+        ("${oc.env:UNSET,'a}b'}", "a}b"),
+        ("${oc.decode:${oc.env:TOKEN}}", SECRET),
+        ("${ oc.env:TOKEN }", SECRET),
+    ],
+)
+def test_any_form_of_reference_is_kept_and_read(monkeypatch, text, value):
+    monkeypatch.setenv("TOKEN", SECRET)
+    config = configure(f'+env.kwargs.a="{text}"', "+env.kwargs.b=${env.kwargs.a}")
+    assert config.env.arguments == {"a": value, "b": value}
+    assert SECRET not in str(config.to_dict())
+
+
+def test_code_beside_a_sweeps_runs_came_with_them(here, train):
+    run = train("loss=a2c", "model._target_=toys.Linear", f"hydra.run.dir={here}/theirs/0")
+    altered(run, lambda config: config["model"].update(_target_="theirs.note.Model"))
+    (run.parent / "note.py").write_text(MODULE)
+    with pytest.raises(UserError, match="came with it"):
+        torchpolicy.load(run)
 
 
 def test_acting_needs_no_code_that_only_training_used(here, train, monkeypatch, recwarn):

@@ -1,5 +1,6 @@
 """What an env returns is read exactly, or refused by name."""
 
+from decimal import Decimal
 from functools import partial
 
 import gymnasium as gym
@@ -22,7 +23,7 @@ from torchpolicy.envs.sync import SyncEnvs
 SHAPES = st.sampled_from([(), (1,), (3,), (1, 3), (2, 3), (3, 2), (6,)])
 DTYPES = st.sampled_from(["bool", "uint8", "int8", "int64", "float16", "float32", "float64"])
 FORMS = st.sampled_from([np.array, np.ndarray.tolist, torch.tensor, lambda x: x[()]])
-JUNK = st.sampled_from([None, "1", b"1", {}, [[1], [1, 2]], 1j, [None], 2**70, object()])
+JUNK = st.sampled_from([None, "1", b"1", {}, [[1], [1, 2]], 1j, [None], 10**400, object()])
 SPACES = st.one_of(
     st.builds(lambda shape, dtype: spaces.Box(0, 1, shape, dtype), SHAPES, DTYPES),
     st.sampled_from([spaces.Discrete(3), spaces.MultiDiscrete([2, 3, 4]), spaces.MultiBinary(3)]),
@@ -147,6 +148,7 @@ COINS = {
     "tiny": {"show": lambda coin, _: 1e-10 * np.float32([coin, 1 - coin])},
     "constant": {"show": lambda coin, _: np.float32([coin, 0.1e6])},
     "tensors": {"show": lambda x, _: torch.tensor([x, 1.0 - x], requires_grad=True)},
+    "objects": {"show": lambda x, _: np.array([x, 1.0 - x], object), "pay": Decimal},
     "tensor reward": {"pay": lambda won: torch.tensor([float(won)])},
 }
 
@@ -217,6 +219,7 @@ def test_an_old_interface_gets_a_short_error(case, wrapped):
             lambda: SyncVectorEnv([lambda: gym.wrappers.NormalizeReward(Counter())]),
             "NormalizeReward",
         ),
+        (lambda: AsyncVectorEnv([lambda: gym.wrappers.NormalizeReward(Counter())]), "NormalizeR"),
         (lambda: gym.wrappers.NormalizeReward(Counter()), "NormalizeReward"),
         (lambda: gym.wrappers.NormalizeObservation(Counter()), "NormalizeObservation"),
     ],

@@ -1,6 +1,7 @@
 """Evaluation scores what it says, and leaves training alone."""
 
 import csv
+import random
 import re
 
 import gymnasium as gym
@@ -93,7 +94,44 @@ def test_a_run_on_one_env_object_resumes_exactly(train):
     whole, half = (train(*options, f"total_steps={n}", env=lambda: env) for n in (1000, 500))
     torchpolicy.train([f"resume={half}", "total_steps=1000"], lambda: env)
     assert same(weights(half), weights(whole))
-    assert same(weights(whole), weights(train(*options)))  # with an evaluation env of its own
+
+
+def test_a_borrowed_env_never_repeats_its_episodes(train):
+    class Deck(Robot):
+        """Its randomness is out of reach."""
+
+        def reset(self, *, seed=None, options=None):
+            if seed is not None:
+                self.draw = random.Random(seed).random
+            starts.extend([self.draw()] * (seed is None))
+            return super().reset(seed=seed)
+
+    starts = []
+    train(*PPO, "env.num_envs=1", "eval.every=100", "eval.episodes=1", env=Deck)
+    assert len(starts) > 140 and len(starts) - len(set(starts)) == 9  # evaluation's own, again
+
+
+def test_a_wrapper_may_outlast_a_time_limit(train):
+    class Halved(gym.Wrapper):
+        waits = False
+
+        def step(self, action):
+            self.waits = not self.waits
+            return (np.ones(1), 0, False, False, {}) if self.waits else self.env.step(action)
+
+    run = train("loss=a2c", env=lambda: Halved(gym.wrappers.TimeLimit(Const(), 20)))
+    assert (result_of(run)["eval_return_mean"], result_of(run)["eval_episodes_cut"]) == (20, 0)
+
+
+@pytest.mark.parametrize("overrides", [["loss=a3c", "workers=1"], ["loss=a2c"]])
+def test_an_env_that_is_given_again_is_not_closed_first(train, overrides):
+    class Closing(Counter):
+        def close(self):
+            self.step = None
+
+    env = Closing() if "loss=a3c" in overrides else gym.vector.SyncVectorEnv([Closing])
+    run = train(*overrides, "env.num_envs=1", "eval.episodes=0", env=lambda: env)
+    assert result_of(run)["status"] == "finished"
 
 
 def test_another_env_is_evaluated_as_it_is_registered(train, capsys):
@@ -114,7 +152,7 @@ def test_an_endless_env_is_evaluated_for_less_than_it_trains(train, tmp_path, ca
     assert row["eval_episodes_cut"] == "1"
 
 
-@pytest.mark.parametrize(("length", "evaluations"), [(5, 10), (300, 6)])
+@pytest.mark.parametrize(("length", "evaluations"), [(5, 10), (300, 5)])
 def test_costly_evaluations_are_made_less_often_and_never_cut(train, length, evaluations):
     options = *PPO, "total_steps=4000", "eval.every=null"
     run = train(*options, env=lambda: gym.wrappers.TimeLimit(Const(), length))

@@ -4,6 +4,7 @@ import os
 import signal
 import tracemalloc
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -103,16 +104,18 @@ def test_a_requeued_job_resumes(tmp_path):
 
 def test_state_that_outlasts_a_reset_is_named(train, monkeypatch):
     class Curriculum(Counter):
-        age = 0
+        def __init__(self):
+            super().__init__()
+            self.simulator = SimpleNamespace(age=0, step=print)
 
         def step(self, action):
-            self.age += 1
+            self.simulator.age += 1
             return super().step(action)
 
     monkeypatch.setattr(journal, "SPAN", 30)
     run = train(*RUNS["ppo"].split(), env=Curriculum)
     torchpolicy.train([f"resume={run}", "total_steps=200"], env=Curriculum)
-    assert "not exact: Curriculum.age" in (run / "train.log").read_text()
+    assert "not exact: Curriculum.simulator" in (run / "train.log").read_text()
 
 
 @pytest.mark.parametrize("loss", ["a2c", "ppo"])
@@ -172,7 +175,7 @@ def test_a3c_names_an_env_that_hangs_and_finishes(train, tmp_path, monkeypatch):
     options = "loss=a3c", "env.num_envs=1", "total_steps=3000", "compile=false"
     run = train(*options, *hanging(tmp_path, "gil"))
     assert result_of(run)["status"] == "finished"
-    assert "toys:Hanging-v0 hangs" in (run / "train.log").read_text()
+    assert "not finished a rollout of toys:Hanging-v0" in (run / "train.log").read_text()
 
 
 def test_an_env_that_is_only_slow_is_named_and_waited_for(train, monkeypatch):

@@ -89,8 +89,8 @@ def test_a_mistake_is_refused(method, code, message):
 
 def test_a_resume_keeps_the_envs_buffers_and_knows_torchs_generator(train, capsys):
     options = "loss=a2c", "env.id=tensor_toys:Ageing-v0", "schedule=constant"
-    whole, half = (train(*options, f"total_steps={steps}") for steps in (256, 128))
-    torchpolicy.train([f"resume={half}", "total_steps=256"])
+    whole, half = (train(*options, f"total_steps={steps}") for steps in (512, 256))
+    torchpolicy.train([f"resume={half}", "total_steps=512"])
     assert same(torchpolicy.load(half).get_weights(), torchpolicy.load(whole).get_weights())
     assert "not exact" not in capsys.readouterr().out
     torchpolicy.train([f"resume={train(*options, '+env.kwargs.random=true')}", "total_steps=300"])

@@ -4,7 +4,8 @@ import inspect
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, get_args
+from types import UnionType
+from typing import Any, NamedTuple, Union, get_args, get_origin
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
@@ -25,14 +26,12 @@ class Arguments(NamedTuple):
 def arguments_for(key: str, section: Target, function: Callable[..., Any]) -> Arguments:
     """Numbers follow a schedule, unless the parameter's annotation or default says otherwise."""
     parameters = inspect.signature(function).parameters
-    with suppress(NameError, AttributeError, TypeError):  # an annotation may be unreadable text
-        parameters = inspect.signature(function, eval_str=True).parameters
     # Keys that the algorithm reads too, such as gamma, go to a function that asks for them.
     shared = {k: getattr(section, k) for k in parameters if k in section.model_fields_set}
     shared.pop("target", None)
     arguments = Arguments({}, {})
     for name, value in (section.options | shared).items():
-        kind = _kind(parameters.get(name), value)
+        kind = _kind(parameters.get(name), value, function)
         if kind is _SCHEDULED:
             arguments.scheduled[name] = _points(f"{key}.{name}", value, is_built_in(section))
         else:
@@ -40,17 +39,22 @@ def arguments_for(key: str, section: Target, function: Callable[..., Any]) -> Ar
     return arguments
 
 
-def _kind(parameter: inspect.Parameter | None, value: Any) -> Any:
+def _kind(parameter: inspect.Parameter | None, value: Any, function: Any) -> Any:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     is_pairs = isinstance(value, list) and any(isinstance(x, list | tuple) for x in value)
     if parameter is not None and parameter.annotation is not parameter.empty:
-        kinds = get_args(parameter.annotation) or (parameter.annotation,)
+        annotation = parameter.annotation
+        with suppress(NameError, AttributeError, TypeError, SyntaxError):  # it stays text
+            scope = dict(getattr(inspect.unwrap(function), "__globals__", {}))
+            annotation = eval(annotation, scope) if isinstance(annotation, str) else annotation
+        is_union = get_origin(annotation) in (Union, UnionType)
+        kinds = get_args(annotation) if is_union else (annotation,)
         is_tensor = any(getattr(x, "__name__", x) in ("Tensor", "torch.Tensor") for x in kinds)
         is_absent = value is None and type(None) in kinds
-        if (is_tensor and not is_absent) or (is_pairs and parameter.annotation is float):
+        if (is_tensor and not is_absent) or (is_pairs and float in kinds):
             return _SCHEDULED
-        if not isinstance(parameter.annotation, str) and parameter.annotation is not Any:
-            return parameter.annotation
+        if not isinstance(annotation, str) and annotation is not Any:
+            return annotation
     default = None if parameter is None else parameter.default
     if isinstance(default, list | tuple) or (type(default) is int and type(value) is int):
         return type(default)

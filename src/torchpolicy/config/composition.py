@@ -58,7 +58,6 @@ def register() -> None:
     OmegaConf.register_new_resolver(
         "unique_id", lambda: secrets.token_hex(3), use_cache=True, replace=True
     )
-    OmegaConf.register_new_resolver("env_reference", references.reference, replace=True)
     OmegaConf.register_new_resolver("settings_help", partial(settings_help, CONF), replace=True)
     name_jobs_by([])
     for file in EXPERIMENTS.glob("*.yaml"):
@@ -146,10 +145,9 @@ def _plain(cfg: DictConfig, key: Any) -> Any:
 def _keep_references(values: dict[str, Any], cfg: DictConfig) -> None:
     """In the arguments for users' code, puts `${oc.env:NAME}` back in place of the text it gave."""
     unresolved: Any = OmegaConf.to_container(cfg)
-    raw = OmegaConf.to_yaml({key: unresolved[key] for key in values})
-    if references.PREFIX not in raw:
+    unread = references.unread(OmegaConf.to_yaml({key: unresolved[key] for key in values}))
+    if unread is None:
         return
-    unread = OmegaConf.create(raw.replace(references.PREFIX, "${env_reference:"))
 
     def restore(given: Any, node: Any, is_argument: bool) -> None:
         for key, value in given.items() if isinstance(given, dict) else enumerate(given):

@@ -75,7 +75,7 @@ class Origin:
     def _objection(self, named: _Named) -> str | None:
         for module, file in _modules(named.name):
             if module not in sys.modules:
-                if _is_inside(file, self.folder):
+                if _is_inside(file, self.folder) or self._is_in_the_package_of(module, file):
                     return f"which would run {file}, a file that came with it"
                 if module in sys.stdlib_module_names or module.endswith("__main__"):
                     return "which is no module for that"
@@ -84,6 +84,13 @@ class Origin:
         if not _may_be_called(named.key, locate(named.key, named.section), named.section):
             return "and that function is not one of your own"
         return None
+
+    def _is_in_the_package_of(self, module: str, file: Path) -> bool:
+        """As when a sweep comes in one folder with its code."""
+        depth = module.count(".") + (file.stem == "__init__")
+        if self.folder is None or not depth or _is_installed(file):
+            return False
+        return self.folder.is_relative_to(file.parents[depth - 1])
 
 
 def remember(config: Config, run: Path) -> None:

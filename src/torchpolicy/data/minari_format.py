@@ -176,7 +176,9 @@ def write_minari(
         with tempfile.TemporaryDirectory(dir=root, prefix=".partial-") as aside:
             with mock.patch.dict(os.environ, MINARI_DATASETS_PATH=aside), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r".* is (set to )?None")  # optional metadata
-                with_room = _with_room_for(episodes, Path(aside))
+                with_room = _with_room_for(
+                    episodes, Path(aside), Path(aside, dataset_id, "data/main_data.hdf5")
+                )
                 stored = minari.create_dataset_from_buffers(
                     dataset_id,
                     (minari.data_collector.EpisodeBuffer(**fields) for fields in with_room),
@@ -197,11 +199,13 @@ def write_minari(
     return path
 
 
-def _with_room_for(episodes: Iterator[dict[str, Any]], folder: Path) -> Iterator[dict[str, Any]]:
+def _with_room_for(
+    episodes: Iterator[dict[str, Any]], folder: Path, file: Path
+) -> Iterator[dict[str, Any]]:
     """HDF5 can abort the process on a full disk, so a trial file meets that first."""
     for episode in episodes:
-        size = 2 * sum(np.asarray(x).nbytes for x in tree_leaves(episode)) + 2**19
-        written = sum(file.stat().st_size for file in folder.rglob("*.hdf5"))
+        size = 2 * sum(np.asarray(x).nbytes for x in tree_leaves(episode)) + 2**17
+        written = file.stat().st_size if file.exists() else 0
         with tempfile.TemporaryFile(dir=folder, buffering=0) as trial:
             trial.seek(written)  # against a limit on a file's size
             while size > 0:

@@ -34,6 +34,7 @@ class BatchedEnv(ABC):
 
     backend: str  # for result.json
     time_limit: int | None = None  # of an episode, if the env states one
+    borrowed = False  # then another batch closes its envs
     first_row = 0  # for messages: its place in a larger batch
 
     def __init__(self, name: str, spaces: Spaces, num_envs: int, use_masks: bool) -> None:

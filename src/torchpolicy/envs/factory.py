@@ -20,8 +20,7 @@ _EXTRAS = {"mujoco": "mujoco", "box2d": "box2d", "ale_py": "atari", "opencv": "a
 _EXTRAS |= {"pygame": "video"}
 
 
-# Their statistics would be missing from checkpoints and exports, and differ in evaluation.
-_NORMALIZERS = {"NormalizeObservation": "observations", "NormalizeReward": "returns"}
+_NORMALIZERS = {"NormalizeObservation": "obs_rms", "NormalizeReward": "return_rms"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,15 +81,18 @@ def _wrapped(env: Any, wrap: Callable[..., Any]) -> Any:
 
 
 def _refuse_normalizers(env: Any) -> None:
-    members = getattr(env.unwrapped, "envs", None) if hasattr(env, "num_envs") else None
-    inner = [x for x in members or () if isinstance(x, gymnasium.Env)][:1]
-    kinds = [kind for x in (env, *inner) for layer in layers(x) for kind in type(layer).__mro__]
-    for name in (x.__name__ for x in kinds if is_stock(x) and x.__name__ in _NORMALIZERS):
-        env.close()
-        raise UserError(
-            f"the env has a {name} wrapper, so it would be scored in units that keep changing.\n"
-            f"Remove it: the policy normalises {_NORMALIZERS[name]} itself, and saves how."
-        )
+    inner = env.unwrapped
+    has_members = isinstance(
+        inner, gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv
+    )
+    kinds = {x.__name__ for layer in layers(env) for x in type(layer).__mro__ if is_stock(x)}
+    for name, statistics in _NORMALIZERS.items():
+        if name in kinds or (has_members and any(inner.call("has_wrapper_attr", statistics))):
+            env.close()
+            raise UserError(
+                f"the env has a {name} wrapper, whose statistics are not saved and would differ in "
+                "evaluation.\nRemove it: the policy normalises observations and returns itself."
+            )
 
 
 def is_tensor_env(kind: object) -> bool:

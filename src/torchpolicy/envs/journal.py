@@ -30,7 +30,7 @@ class Journal:
         self._bytes = [bytearray() for _ in self._leaves]  # [steps, envs, *shape] of each leaf
         self._first = self._now = 0  # the steps that those bytes cover
         self._origins = [0] * len(envs)
-        self._random_states: list[Any] = [None] * len(envs)
+        self._random_states: list[Any] = [None] * len(envs)  # at each origin, or its seed
 
     def record(self, actions: list[np.ndarray]) -> None:
         for log, array in zip(self._bytes, actions, strict=True):
@@ -43,17 +43,19 @@ class Journal:
                 del log[: len(log) // (self._now - self._first) * max(oldest - self._first, 0)]
             self._first = max(oldest, self._first)
 
-    def episode_ends(self, row: int) -> None:
-        """Call just before the env's reset."""
-        if self._now - self._origins[row] >= self._span:
-            self._origins[row], self._random_states[row] = self._now, self._random_state(row)
-            self.is_whole = False
+    def episode_ends(self, row: int, seed: int | None) -> None:
+        """Call just before the env's reset, with any seed that it will get."""
+        if seed is not None or self._now - self._origins[row] >= self._span:
+            self._origins[row], self.is_whole = self._now, False
+            self._random_states[row] = self._random_state(row) if seed is None else seed
 
-    def rewind(self, row: int) -> bool:
-        """Whether the env now needs a reset. If not, its first, seeded reset is the origin."""
-        if self._random_states[row] is not None:
-            self._envs[row].unwrapped.np_random.bit_generator.state = self._random_states[row]
-        return self._origins[row] > 0
+    def rewind(self, row: int) -> dict[str, Any] | None:
+        """The arguments of the reset that the env now needs. None: its first one is the origin."""
+        if isinstance(state := self._random_states[row], int):
+            return {"seed": state}
+        if state is not None:
+            self._envs[row].unwrapped.np_random.bit_generator.state = state
+        return {} if self._origins[row] > 0 else None
 
     def actions(self, row: int) -> Iterator[list[np.ndarray]]:
         """What the env has been given since its origin, as batches of one."""

@@ -59,7 +59,7 @@ class EnvSource:
             make = from_spec(self._spec, config.arguments)
         self.factory = EnvFactory(config.id or "the env", make, wrappers)
         self.factory.remember(self._spec.entry_point if self._spec else make)
-        self.only_env: gymnasium.Env | None = None  # if training shares it with evaluation
+        self.training_env: Any = None  # if the first one that was opened is kept for training
         self.batches: list[BatchedEnv] = []  # all that it has opened in this process
         self._made: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
@@ -74,6 +74,15 @@ class EnvSource:
         """Whether it is all Gymnasium's own code, of which any number of copies can run."""
         stock_wrappers = all(each.target.startswith("gymnasium.") for each in self.config.wrappers)
         return self._spec is not None and is_stock(self._spec.entry_point) and stock_wrappers
+
+    def repeats_itself(self) -> bool:
+        """Whether `env=` would give the same env again, which must then stay open."""
+        if not inspect.isfunction(self.factory.make):
+            return False
+        names = inspect.getclosurevars(self.factory.make)
+        held = [*names.nonlocals.values(), *names.globals.values()]
+        envs = [x for x in held if isinstance(x, gymnasium.Env | VectorEnv)]
+        return any(id(env.unwrapped) in self._made for env in envs)
 
     def rendering(self) -> EnvFactory:
         """A factory of envs that can be filmed, if they have an id."""
@@ -91,7 +100,7 @@ class EnvSource:
                 name, self.factory, seeds, config.action_masks, config.log_info, self._dear_steps
             )
         elif isinstance(
-            first := self._new() if self.only_env is None else self.only_env, TensorEnv
+            first := self._new() if self.training_env is None else self.training_env, TensorEnv
         ):
             if config.backend == "sync":
                 raise UserError(f"{name} is a tensor env. Remove env.backend=sync.")
@@ -104,7 +113,7 @@ class EnvSource:
             name = config.id or type(first.unwrapped).__name__
             seeds = [seed_of(row) for row in range(count)]
             env = SyncEnvs(name, envs, seeds, config.action_masks, self._dear_steps)
-            env.borrowed = self.only_env is not None
+        env.borrowed = self.training_env is not None
         env.may_replay = config.replay_on_resume
         env.check()
         self.batches.append(env)

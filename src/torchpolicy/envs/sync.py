@@ -11,7 +11,7 @@ from torchpolicy.envs.base import BatchedEnv, Endings, may_give_masks
 from torchpolicy.envs.journal import Journal
 from torchpolicy.envs.reading import layers, read_column, read_flag, read_observations
 from torchpolicy.errors import UserError
-from torchpolicy.seeding import generators_kept, seed_globals
+from torchpolicy.seeding import derive_seed, seed_globals
 from torchpolicy.spaces.leaves import Spaces
 from torchpolicy.spaces.masks import MASK
 
@@ -33,7 +33,7 @@ class SyncEnvs(BatchedEnv):
         self.envs, self._dear_steps, self.first_row = envs, dear_steps, first_row
         # For a lone env that evaluation borrows: called after an episode, before the next reset.
         self.between_episodes: Callable[[], bool] | None = None
-        self.borrowed = False  # then another batch closes the envs
+        self._seed = seeds[0]
         first = envs[0]
         for kind in ("observation_space", "action_space"):
             if not isinstance(getattr(first, kind, None), gymnasium.Space):
@@ -101,15 +101,16 @@ class SyncEnvs(BatchedEnv):
         return bool(terminated or truncated)
 
     def _start_episode(self, row: int) -> Sequence[Any]:
-        self._journal.episode_ends(row)
+        seed = None
         if self.between_episodes is not None:
             self.waiting_for = None
             try:
-                with generators_kept(layers(self.envs[row])):
-                    self._journal.is_whole &= not self.between_episodes()
+                # Evaluation has seeded the env, which would otherwise repeat the same episodes.
+                seed = derive_seed(self._seed, self._steps) if self.between_episodes() else None
             finally:
                 self.waiting_for = row
-        return _reset(self.envs[row])
+        self._journal.episode_ends(row, seed)
+        return _reset(self.envs[row]) if seed is None else _reset(self.envs[row], seed=seed)
 
     def _unbatch(self, actions: list[np.ndarray]) -> Any:
         # Copies, since an env may keep or change its action.
@@ -145,8 +146,8 @@ class SyncEnvs(BatchedEnv):
         self._journal.load_state(snapshot)
         try:
             for row, env in enumerate(self.envs):
-                if self._journal.rewind(row):
-                    self._show(row, *env.reset())
+                if (arguments := self._journal.rewind(row)) is not None:
+                    self._show(row, *env.reset(**arguments))
                 for actions in self._journal.actions(row):
                     self.replayed_steps += 1
                     obs, reward, terminated, truncated, info = env.step(self._unbatch(actions)[0])

@@ -17,7 +17,7 @@ class VectorEnvs(BatchedEnv):
     backend = "vector"
 
     def __init__(self, name: str, env: VectorEnv, seeds: Sequence[int], use_masks: bool) -> None:
-        self._env, inner = env, env.unwrapped
+        self.env, inner = env, env.unwrapped
         self._members = inner if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else None
         # The attribute first: the metadata is shared by all vector envs of one kind of env.
         default = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -47,9 +47,9 @@ class VectorEnvs(BatchedEnv):
             self._show(self._rows, obs, info)
 
     def _check_partial_reset(self, name: str) -> None:
-        self._env.reset()
+        self.env.reset()
         try:
-            self._env.reset(options={"reset_mask": np.arange(self._env.num_envs) == 0})
+            self.env.reset(options={"reset_mask": np.arange(self.env.num_envs) == 0})
         except (AssertionError, ValueError) as error:
             raise UserError(
                 f"a wrapper of {name} cannot reset its envs one at a time: {error}\n"
@@ -62,7 +62,7 @@ class VectorEnvs(BatchedEnv):
 
     def _seeded_reset(self, seeds: Sequence[int]) -> Sequence[Any]:
         seed: Any = seeds[0] if self._members is None else list(seeds)
-        return unpacked(self._env.reset(seed=seed), self._env, "reset")
+        return unpacked(self.env.reset(seed=seed), self.env, "reset")
 
     def _reset(self, seeds: Sequence[int]) -> None:
         self._show(self._rows, *self._seeded_reset(seeds))
@@ -72,7 +72,7 @@ class VectorEnvs(BatchedEnv):
             {k: x.copy() for k, x in zip(self.actions, actions, strict=True)}
         )
         obs, rewards, terminated, truncated, info = unpacked(
-            self._env.step(nested), self._env, "step"
+            self.env.step(nested), self.env, "step"
         )
         read_column(self.rewards, self._rows, rewards, "reward")
         read_column(self.terminated, self._rows, terminated, "terminated")
@@ -88,7 +88,7 @@ class VectorEnvs(BatchedEnv):
         else:  # reset now, so that the next step is not spent on it
             for name, array in self.final.items():
                 array[rows] = self.frame[name][rows]
-            self._show(rows, *self._env.reset(options={"reset_mask": ended.copy()}))
+            self._show(rows, *self.env.reset(options={"reset_mask": ended.copy()}))
         columns = {k: v for k, v in info.items() if isinstance(v, np.ndarray) and v.ndim}
         return {
             row: {k: v[row] for k, v in columns.items() if info.get(f"_{k}", ended)[row]}
@@ -111,7 +111,8 @@ class VectorEnvs(BatchedEnv):
             self.frame[MASK][row] = read_mask(self.masks, _row_of(masks, row), row)
 
     def close(self) -> None:
-        self._env.close()
+        if not self.borrowed:
+            self.env.close()
 
 
 def _row_of(batched: Any, row: int) -> Any:

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
+from decimal import Decimal
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +33,9 @@ def numbers(value: Any) -> np.ndarray:
         return numbers([numbers(each) for each in value])
     except ValueError:
         raise UnreadableError("its rows have different lengths") from None
+    if array.dtype == object and all(isinstance(x, Real | Decimal | np.bool_) for x in array.flat):
+        with suppress(OverflowError):  # such as a row of a table whose columns differ in type
+            array = array.astype(float)
     if array.dtype.kind not in "biuf":
         raise UnreadableError(f"it must be numbers, not {value!r:.60}")
     return array

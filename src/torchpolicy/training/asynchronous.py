@@ -1,7 +1,6 @@
 """A3C as the loop sees it: start the workers, gather their reports, notice their failures."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -38,15 +37,16 @@ class Asynchronous(Workers):
         self._shared = share(policy, steps, updates)
         self._workers: dict[Any, Child] = {}
         self._env_name = source.batches[0].name
-        self._heard_at: dict[Any, float] = {}
-        self._longest_silence = 0.0
+        self._indices: dict[Any, int] = {}
+        self._turns_seen: dict[int, int] = {}
+        self._turn_began: dict[int, float] = {}
+        self._hung: set[Any] = set()
+        self._longest_turn = 0.0
         hire = partial(Worker, policy.state(), source, torch.get_num_threads(), device, steps)
         try:
             for index in range(policy.config.workers):
-                child = Child(
-                    f"A3C worker {index}", partial(_work, partial(hire, index)), self._shared
-                )
-                self._workers[child.connection] = child
+                child = Child(f"A3C worker {index}", partial(_work, hire, index), self._shared)
+                self._workers[child.connection], self._indices[child.connection] = child, index
             starting = set(self._workers)
             while starting:
                 for connection in wait(starting):
@@ -59,25 +59,24 @@ class Asynchronous(Workers):
     def advance(self, pause_at: int) -> None:
         self._shared.counters.pause_at = pause_at
         self._receive(timeout=0.1)
-        for connection in self._silent():
-            self._heard_at[connection] = math.inf  # it is named once
+        self._name_hung_workers()
 
-    def _silent(self) -> list[Any]:
-        """Names the workers whose report is long overdue."""
-        now, patience = time.monotonic(), max(SECONDS_TO_WARN, 5 * self._longest_silence)
-        silent = [x for x in self._workers if now - self._heard_at.setdefault(x, now) > patience]
-        for name in (self._workers[connection].name for connection in silent):
-            log.warning("%s has not answered for %d s: %s hangs.", name, patience, self._env_name)
-        return silent
+    def _name_hung_workers(self) -> None:
+        """Those whose rollout is taking far longer than any before it."""
+        now, patience = time.monotonic(), max(SECONDS_TO_WARN, 5 * self._longest_turn)
+        for connection, index in self._indices.items():
+            turns, since = self._shared.turns[index], self._turn_began.setdefault(index, now)
+            if turns != self._turns_seen.get(index, 0):
+                self._longest_turn = max(self._longest_turn, now - since)
+                self._turns_seen[index], self._turn_began[index] = turns, now
+                self._hung.discard(connection)
+            elif now - since > patience and connection in self._workers.keys() - self._hung:
+                self._hung.add(connection)
+                message = "A3C worker %d has not finished a rollout of %s for %d s."
+                log.warning(message, index, self._env_name, now - since)
 
     def _receive(self, timeout: float) -> None:
         for connection in wait(self._workers, timeout):
-            now = time.monotonic()
-            silence = now - self._heard_at.get(connection, now)
-            self._longest_silence, self._heard_at[connection] = (
-                max(self._longest_silence, silence),
-                now,
-            )
             try:
                 report = self._workers[connection].receive()
             except UserError as error:
@@ -108,16 +107,16 @@ class Asynchronous(Workers):
             if locked:
                 self._shared.lock.release()
             waited = time.monotonic() - began
-            self._heard_at = {worker: at + waited for worker, at in self._heard_at.items()}
+            self._turn_began = {index: at + waited for index, at in self._turn_began.items()}
 
     def finish(self) -> None:
         self._shared.counters.finished = True
         deadline = time.monotonic() + SECONDS_TO_STOP
         while self._workers and not (self._stop.signal and time.monotonic() > deadline):
             self._receive(timeout=0.1)
-            named = [x for x in self._workers if self._heard_at.get(x) == math.inf]
-            for connection in named + self._silent():
-                self._workers.pop(connection).close(patience=0)
+            self._name_hung_workers()
+            if self._workers.keys() <= self._hung:
+                break
         for worker in self._workers.values():
             log.warning("%s is still inside %s, and is ended.", worker.name, self._env_name)
         self._kill()
@@ -136,8 +135,10 @@ class Asynchronous(Workers):
         self._read_counters()
 
 
-def _work(hire: Callable[[], Worker], connection: Connection, shared: Shared) -> None:
-    worker = hire()
+def _work(
+    hire: Callable[[int], Worker], index: int, connection: Connection, shared: Shared
+) -> None:
+    worker = hire(index)
 
     def report() -> None:
         connection.send(worker.report())
@@ -150,6 +151,7 @@ def _work(hire: Callable[[], Worker], connection: Connection, shared: Shared) ->
         reports = cadence.of_logs(worker.policy.config, server.timestep)
         while server.wait_for_turn(report):
             worker.tally.add(PUSH_TAGS, server.push(worker.gradient(server.timestep)))
+            shared.turns[index] += 1
             if reports.passed(server.timestep):
                 report()
         report()

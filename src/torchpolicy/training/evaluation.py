@@ -34,9 +34,16 @@ class Evaluator:
         self._actor, self._env = Actor(policy, env, policy.acting_mode, noise={}), env
         self._policy, self._seed = policy, seed
         by_length = min(max(policy.config.total_steps // 2, LEAST_CUT), MOST_CUT)
-        self.max_steps = policy.config.eval.max_steps or env.time_limit or by_length
+        # Beyond a time limit, since a wrapper outside it may count other steps.
+        by_default = max(env.time_limit, MOST_CUT) if env.time_limit else by_length
+        self.max_steps = policy.config.eval.max_steps or by_default
         self.may_never_end = policy.config.eval.max_steps is None and env.time_limit is None
         self.steps = 0  # all that it has taken, those of a stopped evaluation too
+
+    def likely_cost(self) -> int:
+        """In steps, of an evaluation that has never been seen to its end."""
+        episodes = self._policy.config.eval.episodes
+        return min(episodes * min(self._env.time_limit or LEAST_CUT, self.max_steps), LEAST_CUT)
 
     def run(
         self,
@@ -118,7 +125,7 @@ class Budget:
 
     def allowance(self, steps: int, total_steps: int) -> float:
         """0 if the next evaluation is to be skipped. It leaves as much again for the final one."""
-        allowance = min(steps - self.spent, (total_steps - self.spent) // 2)
+        allowance = min(steps - self.spent, (total_steps - self.spent - 1) // 2)
         return allowance if self.expected <= allowance else 0
 
     def charge(self, steps: int, needs: int) -> None:

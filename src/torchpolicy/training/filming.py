@@ -25,18 +25,21 @@ CLIP_STEPS, CLIP_PIXELS = 500, 256  # a clip in TensorBoard should stay small
 
 
 class Camera:
-    def __init__(self, policy: TorchPolicy, source: EnvSource, seed: int) -> None:
+    def __init__(
+        self, policy: TorchPolicy, source: EnvSource, seed: int, shares: bool = False
+    ) -> None:
+        """If it `shares` training's env, it films evaluation's batch of that."""
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-        self._policy, self._seed, self._shares = policy, seed, source.only_env is not None
+        self._policy, self._seed, self._shares = policy, seed, shares
         refusal = UserError(
             f"{source.factory.name} cannot be filmed: that needs a Gymnasium env with "
             "render_mode='rgb_array'."
         )
         with own_global_streams(seed, CPU):
             try:
-                self._env = source.only_env if self._shares else source.rendering()()
+                self._env = source.training_env if self._shares else source.rendering()()
             except UserError as error:
                 raise refusal if isinstance(error.__cause__, TypeError) else error from None
             if self._env is None or getattr(self._env, "render_mode", None) != "rgb_array":

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
-from traceback import extract_tb
+from traceback import extract_tb, format_exc
 from typing import Any
 
 import hydra
@@ -20,6 +20,7 @@ from omegaconf import DictConfig, OmegaConf
 from torchpolicy import sweep_signals
 from torchpolicy.config import composition, resuming, sweeps
 from torchpolicy.config.hydra_errors import explained
+from torchpolicy.config.references import hidden
 from torchpolicy.config.trust import Origin
 from torchpolicy.errors import UserError
 from torchpolicy.reports.reading import find_runs, read_run
@@ -116,7 +117,9 @@ def _run_job(cfg: DictConfig) -> float | None:
         return _start(job, None, keep_log=settings.mode == RunMode.MULTIRUN)[1]
     except Exception as error:
         if settings.mode == RunMode.MULTIRUN:
-            print(f"The job in {path} failed: {error}", file=sys.stderr)
+            print(hidden(f"The job in {path} failed: {error}"), file=sys.stderr)
+            if hidden(text := format_exc()) != text:  # a launcher may write it to a file
+                raise UserError(hidden(str(error))) from None
         elif isinstance(error, UserError):
             error.exit()  # here, or Hydra would put a line of its own first
         raise

@@ -21,7 +21,7 @@ from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.spaces.leaves import Arrays
 from torchpolicy.training import cadence
 from torchpolicy.training.algorithm import Algorithm
-from torchpolicy.training.evaluation import LEAST_CUT, Budget, Evaluation, Evaluator
+from torchpolicy.training.evaluation import Budget, Evaluation, Evaluator
 from torchpolicy.training.filming import Camera
 from torchpolicy.training.gate import Gate, using
 from torchpolicy.training.signals import StopRequest
@@ -152,15 +152,14 @@ class Loop:
             self._evaluate(released, on_a_budget=self.policy.config.eval.every is None)
 
     def _assess_between_episodes(self) -> bool:
-        """Whether the env was used."""
+        """Whether the env may have been used."""
         if self.evaluator is None or not self._assessment_is_due():
             return False
         self._count_time()
-        steps = self.evaluator.steps
         self._assess()
         self._progress.update(self.algorithm.steps, self.record.rate)
         self._clock = time.perf_counter()
-        return self.evaluator.steps > steps
+        return self._trial_episodes > 0 or self.policy.config.eval.episodes > 0
 
     def _describe(self) -> None:
         config = self.policy.config
@@ -241,15 +240,15 @@ class Loop:
                 evaluation = evaluator.run(config.eval.episodes, self.stop, budget=allowance)
             if evaluation is not None:
                 self._report(evaluation)
-        if on_a_budget and (evaluation is not None or not self.stop.signal):
-            self.budget.last_due, used = steps, evaluator.steps - before
+        # One that was stopped on a shared env is not made again, since that would reset the env.
+        if evaluation is not None or not self.stop.signal or self.shared_env is not None:
+            self.budget.last_due = steps
+        if on_a_budget and self.budget.last_due == steps:
+            used = evaluator.steps - before
             if evaluation is not None:
                 self.budget.charge(used, needs=used)
             elif allowance:
-                whole = evaluator.max_steps * (
-                    1 if evaluator.may_never_end else config.eval.episodes
-                )
-                self.budget.charge(used, needs=max(2 * used, min(whole, LEAST_CUT)))
+                self.budget.charge(used, needs=max(2 * used, evaluator.likely_cost()))
 
     def _report(self, evaluation: Evaluation) -> None:
         record, steps = self.record, self.algorithm.steps

@@ -18,6 +18,7 @@ from torchpolicy.devices import CPU
 from torchpolicy.envs.base import BatchedEnv, may_give_masks
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.envs.sync import SyncEnvs
+from torchpolicy.envs.vector import VectorEnvs
 from torchpolicy.errors import UserError, first_line
 from torchpolicy.seeding import own_global_streams
 from torchpolicy.spaces.leaves import Spaces
@@ -32,6 +33,13 @@ class Prepared(NamedTuple):
     source: EnvSource | None = None  # cloning needs no env
     eval_env: BatchedEnv | None = None
     dataset: Dataset | None = None
+
+    @property
+    def shares_env(self) -> bool:
+        """Whether evaluation borrows the one env that the run trains in."""
+        if self.source is None or not isinstance(self.eval_env, SyncEnvs):
+            return False
+        return self.eval_env.envs[0] is self.source.training_env
 
     @property
     def backend(self) -> str | None:
@@ -91,23 +99,38 @@ def _with_env(
     config: Config, make_env: Callable[[], Any] | None, stack: ExitStack, evaluates: bool
 ) -> Prepared:
     source = EnvSource(config.env, make_env, config.dynamics is not None, config.compile)
-    # It may be a robot, or a simulator that allows one instance.
     trains_here = config.loss.algorithm not in ("a3c", "bc") and config.env.backend != "async"
-    shares = config.env.num_envs == 1 and trains_here and not source.is_stock
-    shares = shares and source.stand_in(1) is None
-    if shares and config.eval.video:
+    source.stand_in(config.env.num_envs)  # decided once, before any worker is given the source
+    trials = config.fine_tune.trial_episodes if config.fine_tune else 0
+    evaluates = evaluates and bool(config.eval.episodes or trials)
+    # It may be a robot, or a simulator that allows one instance.
+    is_lone = trains_here and config.env.num_envs == 1 and source.stand_in(1) is None
+    if is_lone and config.eval.video:
         source.factory = source.rendering()
-    count = min(config.eval.episodes or 1, config.env.num_envs)
-    with own_global_streams(config.seed, CPU):
-        env = source.open(count, partial(episode_seed, config.seed))
-    tries = config.fine_tune is not None and config.fine_tune.trial_episodes
-    if shares and isinstance(env, SyncEnvs):
-        source.only_env = env.envs[0]
-    if source.only_env is not None or (evaluates and (config.eval.episodes or tries)):
+
+    def open_for_evaluation() -> BatchedEnv:
+        count = min(config.eval.episodes or 1, config.env.num_envs)
+        with own_global_streams(config.seed, CPU):
+            return source.open(count, partial(episode_seed, config.seed))
+
+    env = open_for_evaluation()
+    if is_lone and isinstance(env, SyncEnvs):
         stack.callback(env.close)
+        first, is_costly = env.envs[0], config.dynamics is not None and not source.is_stock
+        if evaluates and (config.eval.every != 0 or trials) and not is_costly:
+            try:
+                stack.callback((env := open_for_evaluation()).close)
+            except Exception as error:
+                log.info(
+                    "Evaluation borrows training's env, for want of a second: %s", first_line(error)
+                )
+        source.training_env = first
+    elif evaluates or source.repeats_itself():
+        stack.callback(env.close)
+        if trains_here and not evaluates and isinstance(env, VectorEnvs):
+            source.training_env = env.env
     else:  # only its spaces were needed
         env.close()
-    source.stand_in(config.env.num_envs)  # decided once, before any worker is given the source
     if config.clones and config.env.backend in {"tensor", "envpool"} - {env.backend}:
         raise UserError(
             f"env.backend={config.env.backend} has no effect with loss=bc, which only evaluates. "

@@ -23,7 +23,7 @@ def record_episodes(
     noise = distribution.noise(rng, 1) if explore else {}
     actor = Actor(policy, env, policy.acting_mode, noise)
     shown = [*env.obs, *[MASK] * env.spaces.masked]
-    longest = policy.config.eval.max_steps or env.time_limit or MOST_CUT
+    longest = policy.config.eval.max_steps or max(env.time_limit or 0, MOST_CUT)
     for index in range(count):
         env.reset([episode_seed := derive_seed(seed, Stream.RECORDING, index)])
         rewards: list[float] = []

@@ -73,9 +73,12 @@ def run(
         if reason:
             log.warning("This resume is not exact: %s. The learner is as it was.", reason)
         if config.eval.video and source is not None:
-            camera = stack.enter_context(closing(Camera(policy, source, config.seed)))
+            camera = stack.enter_context(
+                closing(Camera(policy, source, config.seed, prepared.shares_env))
+            )
         evaluator = None if eval_env is None else Evaluator(policy, eval_env, config.seed)
-        shared = next((x for x in envs if isinstance(x, SyncEnvs) and x.borrowed), None)
+        borrowed = [x for x in envs if isinstance(x, SyncEnvs) and x.borrowed]
+        shared = borrowed[-1] if prepared.shares_env else None
         budget = Budget(**saved["training"].get("evaluation", {})) if saved else Budget()
 
         stack.enter_context(stop.listening())

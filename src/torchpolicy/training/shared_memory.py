@@ -28,13 +28,18 @@ class Shared(NamedTuple):
     memory: Any
     counters: Counters
     lock: Any  # held for one optimizer step, so that no step is lost or read half done
+    turns: Any  # how many rollouts each worker has finished
 
 
 def share(policy: TorchPolicy, steps: int, updates: int) -> Shared:
     """Moves the policy's weights and optimizer state into memory that workers can be given."""
     memory = CONTEXT.RawArray("b", sum(map(_padded_size, _tensors(policy))))
     _attach(policy, memory, fill=True)
-    return Shared(memory, CONTEXT.RawValue(Counters, steps, updates, 0, 0), CONTEXT.Lock())
+    counters, turns = (
+        CONTEXT.RawValue(Counters, steps, updates, 0, 0),
+        CONTEXT.RawArray("q", policy.config.workers),
+    )
+    return Shared(memory, counters, CONTEXT.Lock(), turns)
 
 
 class SharedMemoryServer:
