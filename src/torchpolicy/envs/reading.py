@@ -34,8 +34,8 @@ def read(value: Any, shape: tuple[int, ...], dtype: np.dtype, field: str, row: i
 
 
 def read_flag(value: Any, field: str, row: int) -> bool:
-    if value is True or value is False:
-        return value
+    if type(value) is bool or type(value) is np.bool_:
+        return bool(value)
     return bool(read(value, (), _BOOL, field, row))
 
 
@@ -45,11 +45,11 @@ def read_column(array: np.ndarray, rows: Sequence[int], values: Any, field: str)
         column = np.asarray(values)
     except (ValueError, TypeError, RuntimeError):  # ragged, or tensors that NumPy cannot read
         column = np.empty(())
-    if len(rows) == len(array) and column.shape == array.shape:  # all at once, which is quicker
-        if column.dtype == array.dtype:
+    if column.shape == array.shape and len(rows) == len(array):  # all at once, which is quicker
+        if column.dtype is array.dtype:
             array[...] = column
             return
-        if column.dtype.kind in "biuf" and array.dtype.kind == "f":
+        if column.dtype == array.dtype or (column.dtype.kind in "biuf" and array.dtype.kind == "f"):
             with np.errstate(over="ignore"):  # the infinity is reported next
                 array[...] = column
             return

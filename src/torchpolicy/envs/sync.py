@@ -50,6 +50,7 @@ class SyncEnvs(BatchedEnv):
         limits = [x for x in layers(first) if isinstance(x, gymnasium.wrappers.TimeLimit)]
         self.time_limit = min((each._max_episode_steps for each in limits), default=None)
         self._journal = Journal(self.actions, envs, dear_steps)
+        self._only_leaf = self.frame.get("obs")
         with self.naming_faults():
             for row, (obs, info) in enumerate(starts):
                 self._show(row, obs, info)
@@ -73,16 +74,21 @@ class SyncEnvs(BatchedEnv):
             except (ValueError, TypeError, AssertionError) as error:
                 reading.explain_old_api(error, envs[row], "step")
                 raise
-            if type(result) is not tuple or len(result) != 5 or type(result[4]) is not dict:
-                reading.unpacked(result, envs[row], "step")
-            obs, reward, terminated, truncated, info = result
-            goes_on = (terminated is False or terminated is _FALSE) and (
-                truncated is False or truncated is _FALSE
-            )
+            try:
+                obs, reward, terminated, truncated, info = result
+                is_plain = type(info) is dict
+            except (ValueError, TypeError):
+                is_plain = False
+            if not is_plain:
+                obs, reward, terminated, truncated, info = reading.unpacked(
+                    result, envs[row], "step"
+                )
+            goes_on = terminated is truncated and (truncated is False or truncated is _FALSE)
             if not goes_on and self._ends(row, terminated, truncated):
                 # Before the reset, since the env may reuse any of them.
                 read_observations(self.final, self.obs, [row], [obs])
-                reward = reading.read(reward, (), self.rewards.dtype, "reward", row).item()
+                if type(reward) is not float:
+                    reward = reading.read(reward, (), self.rewards.dtype, "reward", row).item()
                 endings[row] = dict(info)
                 obs, info = self._start_episode(row)
             if masked:
@@ -92,12 +98,17 @@ class SyncEnvs(BatchedEnv):
         if self._expects_no_mask and MASK in info:
             raise self._mask_is_missing()
         read_column(self.rewards, active, rewards, "reward")
-        read_observations(self.frame, self.obs, active, observations)
+        if self._only_leaf is not None:  # the usual space, with one call fewer
+            read_column(self._only_leaf, active, observations, "obs")
+        else:
+            read_observations(self.frame, self.obs, active, observations)
         return endings
 
     def _ends(self, row: int, terminated: Any, truncated: Any) -> bool:
-        self.terminated[row] = terminated = read_flag(terminated, "terminated", row)
-        self.truncated[row] = truncated = read_flag(truncated, "truncated", row)
+        terminated = read_flag(terminated, "terminated", row)
+        truncated = read_flag(truncated, "truncated", row)
+        if terminated or truncated:
+            self.terminated[row], self.truncated[row] = terminated, truncated
         return bool(terminated or truncated)
 
     def _start_episode(self, row: int) -> Sequence[Any]:

@@ -22,7 +22,7 @@ from torchpolicy.spaces.leaves import Tensors
 log = logging.getLogger(__name__)
 
 # The most runs between two checks against eager mode. Users' code may read a global that changes.
-LONGEST_UNCHECKED, LONGEST_UNCHECKED_FOR_USERS = 4096, 256
+LONGEST_UNCHECKED, LONGEST_UNCHECKED_FOR_USERS = 65_536, 256
 SMALL_BYTES = 2**20
 
 
@@ -65,6 +65,7 @@ class Program:
         self._unchecked, self._interval = 0, 1
         is_own = is_our_own(function, module)
         self._longest = LONGEST_UNCHECKED if is_own else LONGEST_UNCHECKED_FOR_USERS
+        self._growth = 16 if is_own else 4
 
         # Trial runs must leave statistics and random streams alone, or resuming would differ.
         saved = {name: buffer.clone() for name, buffer in module.named_buffers()}
@@ -144,7 +145,7 @@ class Program:
         def eager() -> Iterable[Tensor]:
             return self._function(self._bound).values()
 
-        self._unchecked = self._interval = min(4 * self._interval, self._longest)
+        self._unchecked = self._interval = min(self._growth * self._interval, self._longest)
         read = [*self._module.parameters(), *self._buffers, *self._bound.values()]
         return agree(fast, eager, read, [*self._buffers, *self._changes()], self._device)
 

@@ -61,7 +61,8 @@ class Normalizer(nn.Module):
         self.count.copy_(total)
         std, size = self.var.sqrt(), self.mean.abs()
         # Summing leaves a constant with a spread of about 1e-16 times its size.
-        spread = torch.where(std > 1e-13 * size, std, (size + (size == 0)) / self._constant_gain)
+        varies, size = std > 1e-13 * size, size + (size == 0).double()
+        spread = torch.where(varies, std, size / self._constant_gain)
         self.shift.copy_(self.mean)
         self.scale.copy_(spread.clamp(min=1e-36).reciprocal())
 
