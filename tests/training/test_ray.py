@@ -27,7 +27,13 @@ def train_offline(tmp_path):
 
 def test_a_lost_worker_is_replaced_and_training_goes_on(train_offline, tmp_path):
     env = "env.id=toys:KilledOnce-v0", f"+env.kwargs.marker={tmp_path}/marker", "env.num_envs=2"
-    twice = "-m", "seed=0,1", "total_steps=320", "hydra.sweep.dir=s"  # Ray starts again
+    twice = (
+        "-m",
+        "seed=0,1",
+        "total_steps=320",
+        "rollout_length=16",
+        "hydra.sweep.dir=s",
+    )  # Ray starts again
     output = train_offline("engine=ray", "workers=1", *env, *twice)
     result = result_of(run := tmp_path / "s/0_seed-0")
     assert result_of(tmp_path / "s/1_seed-1")["workers_replaced"] == 0
