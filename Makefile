@@ -11,6 +11,7 @@ train: .venv/.core
 test: .venv/.extras
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 

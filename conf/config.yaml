@@ -37,6 +37,7 @@ threads: auto         # per process
 compile: auto         # true: always compile; false: plain eager torch
 engine: local         # ray: A3C's workers are Ray actors, here or on the cluster at RAY_ADDRESS
 rank_timeout: 900     # seconds that the ranks of a torchrun job wait for each other
+groups: {}            # parts of the model with their own lr, grad_clip, every or target_rate
 hooks: null           # a subclass of torchpolicy.Hooks: +hooks._target_=my_module.MyHooks
 
 hydra:
@@ -53,4 +54,4 @@ hydra:
     subdir: ${job_name:${hydra.job.num},${hydra.overrides.task}}
   callbacks:
     sweeps:
-      _target_: torchpolicy.config.sweeps.SweepSetup
+      _target_: torchpolicy.training.sweeps.SweepSetup

@@ -10,15 +10,15 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torchpolicy
-from torchpolicy import processes
+from torchpolicy.processes import children
 
 os.environ["XDG_STATE_HOME"] = (_STATE := tempfile.TemporaryDirectory()).name
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "SDL_VIDEODRIVER": "dummy"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # dozens of processes would each compile the source
-processes.collect_garbage_rarely()
+children.collect_garbage_rarely()
 # Or each of a hundred workers would import torch. Tests that start a command still spawn theirs.
-processes.CONTEXT = multiprocessing.get_context("forkserver")
-processes.CONTEXT.set_forkserver_preload(["torchpolicy.training.asynchronous"])
+children.CONTEXT = multiprocessing.get_context("forkserver")
+children.CONTEXT.set_forkserver_preload(["torchpolicy.algorithms.a3c.local_engine"])
 torch.set_num_threads(1)
 logging.getLogger("torch.__trace").disabled = True  # pytest would record each traced tensor
 settings.register_profile(

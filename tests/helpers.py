@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
 
@@ -16,25 +17,27 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import torchpolicy
 from torchpolicy import TorchPolicy
+from torchpolicy.algorithms.base import Setup
 from torchpolicy.config import composition
 from torchpolicy.config.hydra_errors import explained
 from torchpolicy.envs.source import EnvSource
-from torchpolicy.runs.metrics import Tally
+from torchpolicy.fastpath import Modes
 from torchpolicy.spaces.leaves import Spaces
-from torchpolicy.training.collector import Collector
-from torchpolicy.training.signals import StopRequest
-from torchpolicy.training.transfer import adapt_to_start
+from torchpolicy.training.resolution import adapt_to_start
 
 ROOT = Path(__file__).parents[1]
 VECTOR, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(3)
 RAW = ("model.normalize_observations=false", "model.normalize_values=false")
 
 
-def configure(*overrides, config_dir=None):
+def make_job(*overrides, config_dir=None):
     with composition.hydra_context(), explained(overrides):
         cfg, settings = composition.compose(list(overrides), config_dir)
-        job = composition.make_job(cfg, settings, Path("unused"), False)
-    return adapt_to_start(job, None, False)
+        return composition.make_job(cfg, settings, Path("unused"), False)
+
+
+def configure(*overrides, config_dir=None):
+    return adapt_to_start(make_job(*overrides, config_dir=config_dir), None, False)
 
 
 def make_policy(*overrides, obs=VECTOR, action=CHOICE, masked=False):
@@ -59,17 +62,23 @@ def make_batch(policy, *shape, seed=0):
     }
 
 
+class NeverCompiled(Modes):
+    def of(self, users_code, hot=True):
+        return super().of(users_code, hot=False)
+
+
 def collect(*overrides, env=None):
-    """The policy, collector and tally after one rollout. Tensor envs are traced, not compiled."""
+    """The policy, algorithm and tally after one rollout. `compile=true` only traces."""
     config = configure("loss=a2c", "total_steps=100", *overrides)
-    source = EnvSource(config.env, env, compile=config.compile is not False)
+    source = EnvSource(config.env, env, modes=Modes(config.compile))
     probe = source.open(1, lambda row: 0)
     probe.close()
-    policy, tally = TorchPolicy(probe.spaces, config), Tally()
-    collector = Collector(policy, source)
-    collector.rollout.collect(tally, StopRequest())
-    collector.env.close()
-    return policy, collector, tally
+    policy = TorchPolicy(probe.spaces, config)
+    modes = NeverCompiled(**asdict(policy.modes))
+    algorithm = config.algorithm(Setup(policy, source, modes))
+    algorithm.rollout.collect()
+    algorithm.close()
+    return policy, algorithm, algorithm.tally
 
 
 def same(first, second):

@@ -7,10 +7,9 @@ from helpers import collect
 from toys import SignalAt
 
 import torchpolicy
-from torchpolicy.ranks import Ranks
-from torchpolicy.runs.metrics import Tally
+from torchpolicy.algorithms.minibatches import Minibatches
+from torchpolicy.processes.ranks import Ranks
 from torchpolicy.training import assembly
-from torchpolicy.training.minibatches import Minibatches
 
 SHORT = "eval.every=0", "eval.episodes=1", "compile=false"
 RL = "env.num_envs=2", "rollout_length=25"
@@ -32,10 +31,11 @@ def main():
                 file.write(repr(error))
         np.savez(f"{name}.{ranks.rank}.npz", **policies[-1].get_weights())
 
-    policy, collector, _ = collect(*ONE_UPDATE)
-    half = {name: x.chunk(2)[ranks.rank] for name, x in collector.rollout.batch.items()}
+    policy, algorithm, _ = collect(*ONE_UPDATE)
+    half = {name: x.chunk(2)[ranks.rank] for name, x in algorithm.rollout.batch.items()}
     rollout = SimpleNamespace(batch=half, size=16)
-    Minibatches(policy, rollout, collector.mode, 0, ranks).learn(0, Tally())
+    algorithm.setup.ranks = ranks
+    Minibatches(algorithm, rollout).learn(0)
     np.savez(f"halves.{ranks.rank}.npz", **policy.get_weights())
 
     a2c = "loss=a2c", *RL, "total_steps=100"

@@ -10,9 +10,9 @@ from toys import Camera, Masked, Strict
 
 import torchpolicy
 from torchpolicy import TorchPolicy, UserError
+from torchpolicy.algorithms.a3c.shared_memory import SharedMemoryServer, share
+from torchpolicy.algorithms.a3c.worker import Worker
 from torchpolicy.envs.source import EnvSource
-from torchpolicy.training.a3c_worker import Worker
-from torchpolicy.training.shared_memory import SharedMemoryServer, share
 
 HYBRID = spaces.Dict(a=spaces.Box(-1, 1, (2,)), b=spaces.MultiDiscrete([2, 3]))
 DYNA = "loss=dyna total_steps=40 dynamics.every=20 dynamics.updates=2 imagination.iterations=1 "
@@ -90,9 +90,9 @@ def test_an_a3c_worker_on_the_gpu_shares_weights_with_the_cpu(gpu):
     config = configure("env.num_envs=2", "compile=false")
     source = EnvSource(config.env)
     central = TorchPolicy(source.open(1, lambda row: 0).spaces, config)
-    shared, before = share(central, 0, 0), central.updater.flat.clone()
-    worker = Worker(central.state(), source, 1, torch.device("cuda", 0), 0, 0)
-    SharedMemoryServer(shared, worker.policy, worker.collector.rollout).push(worker.gradient(0))
+    shared, before = share(central, 0), central.updater.flat.clone()
+    worker = Worker(central.state(), source, central.modes, 1, torch.device("cuda", 0), 0, 0)
+    SharedMemoryServer(shared, worker).push(worker.gradient(0, 0))
     assert worker.policy.updater.flat.cpu().equal(central.updater.flat)
     assert not central.updater.flat.equal(before)
 

@@ -6,7 +6,7 @@ from torchpolicy import UserError
 
 def test_points_from_an_override():
     objective = make_policy("loss.entropy_coeff=[[100,0.01],[200,0]]").objective
-    values = [objective.coefficients(step)["entropy_coeff"] for step in (0, 100, 150, 200, 999)]
+    values = [objective.arguments.at(step)["entropy_coeff"] for step in (0, 100, 150, 200, 999)]
     assert values == pytest.approx([0.01, 0.01, 0.005, 0, 0])
 
 

@@ -13,7 +13,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from torchpolicy import Hooks
+from torchpolicy import Hooks, losses
 from torchpolicy.models import Model
 
 
@@ -457,3 +457,53 @@ class Scripted(gym.Env):
 for env in (KilledOnce, Global, Coin, Hanging, Split):
     gym.register(f"{env.__name__}-v0", env)
 gym.register("TestSplit-v0", Split, kwargs={"split": "test"})
+
+
+@losses.needs("rewards", "terminated", "next_obs", "noise")
+def temporal_difference(output, batch, **_):
+    following = output.target("critic", output.next.features).squeeze(1) * ~batch["terminated"]
+    error = (output.value - batch["rewards"] - 0.9 * following).square().mean()
+    action, logp = output.resample()
+    return error + action.square().mean() + logp.mean(), {}
+
+
+@losses.needs("rewards", "terminated", "truncated", "next_obs", "action")
+def reads_outcomes(output, batch, **_):
+    return output.value.mean(), {"next": batch["next_obs"].mean(), "r": batch["rewards"].mean()}
+
+
+@losses.needs("info.t")
+def reads_info(output, batch, **_):
+    return output.value.mean(), {"t": batch["info.t"].mean()}
+
+
+def scaled_rewards(output, batch, *, factor):
+    return {"rewards": batch["rewards"] * factor, "own": batch["obs"] + 1, "f": factor * 1}
+
+
+def one_step_advantages(output, batch):
+    target = batch["rewards"] + batch["gamma"] * batch["next_values"]
+    return {"advantages": target - batch["values"]}
+
+
+def misshapen(output, batch):
+    return {"rewards": batch["rewards"][..., None]}
+
+
+class Privileged(Counter):
+    observation_space = spaces.Dict(
+        hint=spaces.Box(-9, 9, (2,)), seen=spaces.Box(-np.inf, np.inf, (1,))
+    )
+
+    def observe(self):
+        return {"hint": np.float32(self.np_random.normal(size=2)), "seen": super().observe()}
+
+
+class Peeking(Model):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.layer = nn.Linear(2, 3)
+
+    def forward(self, features):
+        outputs = self.layer(features["hint"])
+        return outputs[:, :2], outputs[:, 2]

@@ -13,6 +13,7 @@ loss:
 env:
   num_envs: 8
 rollout_length: 32
+postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=my_module.step
 minibatch_size: null  # the whole rollout
 epochs: 1
 optimizer:

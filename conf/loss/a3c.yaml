@@ -14,6 +14,7 @@ workers: 2
 env:
   num_envs: 8  # per worker
 rollout_length: 32
+postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=my_module.step
 optimizer:
   lr: 2e-3
 grad_clip: 0.5

@@ -41,6 +41,7 @@ total_steps: 5_000
 env:
   num_envs: 1     # real ones
 rollout_length: 16
+postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=my_module.step
 minibatch_size: 1024
 epochs: 4
 optimizer:

@@ -15,6 +15,7 @@ loss:
 env:
   num_envs: 8
 rollout_length: 256
+postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=my_module.step
 minibatch_size: 128
 epochs: 10
 optimizer:

@@ -7,6 +7,7 @@ normalize_images: true  # those whose bounds are not a picture's, which lie with
 normalize_values: true
 prev_action: false  # the previous action as an input
 prev_reward: false
+critic_only: []     # entries of a Dict observation that the actor and the export do without
 init_log_std: 0.0   # of continuous actions, where the bounds are -1 and 1
 learn_std: true     # false keeps it there
 distribution: null  # replaces the Gaussian: +model.distribution._target_=my_module.Beta

@@ -4,18 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torchpolicy.algorithms.base import Algorithm
     from torchpolicy.api import load, load_dynamics, train
+    from torchpolicy.config.settings import Traits
     from torchpolicy.envs.tensor_env import TensorEnv
     from torchpolicy.errors import UserError
-    from torchpolicy.hooks import Hooks
-    from torchpolicy.policy import TorchPolicy
+    from torchpolicy.experience.rollout import RolloutSettings
+    from torchpolicy.policy.hooks import Hooks
+    from torchpolicy.policy.policy import TorchPolicy
 
-__all__ = ["Hooks", "TensorEnv", "TorchPolicy", "UserError", "load", "load_dynamics", "train"]
+__all__ = [
+    "Algorithm",
+    "Hooks",
+    "RolloutSettings",
+    "TensorEnv",
+    "TorchPolicy",
+    "Traits",
+    "UserError",
+    "load",
+    "load_dynamics",
+    "train",
+]
 
 _HOMES = {
-    "Hooks": "hooks",
+    "Algorithm": "algorithms.base",
+    "RolloutSettings": "experience.rollout",
+    "Traits": "config.settings",
+    "Hooks": "policy.hooks",
     "TensorEnv": "envs.tensor_env",
-    "TorchPolicy": "policy",
+    "TorchPolicy": "policy.policy",
     "UserError": "errors",
     "load": "api",
     "load_dynamics": "api",

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchpolicy.config.trust import Origin
-from torchpolicy.dynamics import Dynamics
 from torchpolicy.errors import UserError
-from torchpolicy.policy import TorchPolicy
+from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.runs import checkpoints
+
+if TYPE_CHECKING:
+    from torchpolicy.algorithms.dyna.dynamics import Dynamics
 
 
 def load(
@@ -24,8 +26,10 @@ def load(
     return TorchPolicy.from_state(state, origin=Origin.of_run(Path(run_dir), trust))
 
 
-def load_dynamics(run_dir: str | PathLike[str], *, trust: bool = False) -> Dynamics:
+def load_dynamics(run_dir: str | PathLike[str], *, trust: bool = False) -> "Dynamics":
     """The dynamics model of a loss=dyna run's latest checkpoint."""
+    from torchpolicy.algorithms.dyna.dynamics import Dynamics
+
     state = checkpoints.load(Path(run_dir), "latest")
     if "dynamics" not in state.get("training", {}).get("algorithm", {}):
         raise UserError(f"{run_dir} has no dynamics model.\nGive the directory of a loss=dyna run.")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from torchpolicy.errors import Interrupted, UserError
-from torchpolicy.processes import collect_garbage_rarely
+from torchpolicy.processes.children import collect_garbage_rarely
 
 
 def main(arguments: list[str] | None = None) -> None:

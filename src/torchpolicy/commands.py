@@ -10,21 +10,22 @@ import numpy as np
 
 from torchpolicy.api import load
 from torchpolicy.config.schema import EnvConfig
+from torchpolicy.config.settings import Workload
 from torchpolicy.config.trust import Origin
 from torchpolicy.data.minari_format import write_minari
 from torchpolicy.devices import use_threads
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.envs.sync import SyncEnvs
 from torchpolicy.errors import UserError
-from torchpolicy.policy import TorchPolicy
-from torchpolicy.runs.files import replacing
+from torchpolicy.experience.camera import Camera
+from torchpolicy.experience.evaluation import Evaluator, episode_seed
+from torchpolicy.experience.recording import record_episodes
+from torchpolicy.files import replacing
+from torchpolicy.policy.policy import TorchPolicy
+from torchpolicy.processes.signals import StopRequest
 from torchpolicy.runs.video import WRITERS
 from torchpolicy.seeding import seed_globals
 from torchpolicy.training import plan
-from torchpolicy.training.evaluation import Evaluator, episode_seed
-from torchpolicy.training.filming import Camera
-from torchpolicy.training.recording import record_episodes
-from torchpolicy.training.signals import StopRequest
 from torchpolicy.training.transfer import check_spaces
 
 
@@ -44,7 +45,7 @@ def evaluate(
     config = policy.config
     count = episodes or config.eval.episodes or 10
     with closing(source.open(min(count, config.env.num_envs), partial(episode_seed, seed))) as envs:
-        check_spaces(policy.spaces, envs.spaces, run, config.to_dict())
+        check_spaces(policy.spaces, envs.spaces, run, policy.state())
         evaluator = Evaluator(policy, envs, seed)
         result = evaluator.run(count, StopRequest(), all_episodes=episodes is not None)
     if video is not None:  # not sooner, since the env may allow one instance
@@ -84,7 +85,7 @@ def record(
             yield episode
 
     with closing(batch):
-        check_spaces(policy.spaces, batch.spaces, run, policy.config.to_dict())
+        check_spaces(policy.spaces, batch.spaces, run, policy.state())
         named = source.config.model_dump(by_alias=True, include={"id", "kwargs", "wrappers"})
         algorithm = f"torchpolicy {policy.config.loss.algorithm}"
         spec = batch.envs[0].spec if isinstance(batch, SyncEnvs) else None
@@ -120,7 +121,7 @@ def _open(
     Origin.of_run(run, trust).check_env(settings, given=EnvConfig(id=env, num_envs=1))
     if in_process:
         settings = settings.model_copy(update={"backend": "auto"})
-    use_threads(plan.threads(policy))
-    source = EnvSource(settings, compile=config.compile)
+    use_threads(plan.threads(policy, Workload()))
+    source = EnvSource(settings, modes=policy.modes)
     seed_globals(seed := config.seed if seed is None else seed)
     return policy, source, seed

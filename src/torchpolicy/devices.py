@@ -7,8 +7,7 @@ from functools import cache
 
 import torch
 from threadpoolctl import threadpool_info
-
-from torchpolicy.spaces.leaves import Tensors
+from torch import Tensor
 
 CPU = torch.device("cpu")
 
@@ -39,5 +38,5 @@ def _stop_spinning() -> None:
             arguments[1].wait()
 
 
-def moved(tensors: Tensors, device: torch.device) -> Tensors:
+def moved(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     return tensors if device == CPU else {name: x.to(device) for name, x in tensors.items()}

@@ -22,6 +22,8 @@ class Stream(IntEnum):
     DYNAMICS = 8
     IMAGINATION = 9
     TRIALS = 10
+    RESAMPLING = 11
+    ALGORITHM = 12  # for a user's own
 
 
 def derive_seed(seed: int, *path: int) -> int:

@@ -41,14 +41,14 @@ def test_every_experiment_composes(file):
 
 def test_a_loss_brings_its_own_defaults():
     a3c, ppo = configure(), configure("loss=ppo")
-    assert (a3c.loss.algorithm, a3c.workers, a3c.epochs) == ("a3c", 2, 1)
-    assert ppo.workers == 1 < ppo.epochs
+    assert (a3c.loss.algorithm, a3c.settings.workers) == ("a3c", 2)
+    assert ppo.settings.epochs > 1 and not hasattr(ppo.settings, "workers")
     assert ppo.rollout_length > a3c.rollout_length
 
 
 def test_an_experiment_beats_the_defaults_and_typed_values_beat_it(mine):
     config = mine("loss.clip=0.3")
-    assert (config.loss.options["clip"], config.loss.gamma, config.epochs) == (0.3, 0.9, 3)
+    assert (config.loss.options["clip"], config.loss.gamma, config.settings.epochs) == (0.3, 0.9, 3)
 
 
 def test_typed_groups_beat_an_experiment(mine):
@@ -61,7 +61,7 @@ def test_typed_groups_beat_an_experiment(mine):
 
 def test_another_loss_keeps_what_applies_of_an_experiment(mine):
     config = mine("loss=a3c")
-    assert (config.loss.algorithm, config.loss.gamma, config.epochs) == ("a3c", 0.9, 1)
+    assert (config.loss.algorithm, config.loss.gamma) == ("a3c", 0.9)
     assert "clip" not in config.loss.options
 
 

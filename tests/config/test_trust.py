@@ -77,7 +77,7 @@ def test_no_other_key_imports_from_the_runs_folder(here, train, key):
         {"_target_": "builtins.print", "end": "ran"},
         {"_target_": "toys.os.mkdir"},
         {"_target_": "torch.save", "f": "ran"},
-        {"_target_": "torchpolicy.runs.files.write_atomically"},
+        {"_target_": "torchpolicy.files.write_atomically"},
         {"_target_": "gymnasium.wrappers.RecordVideo", "video_folder": "ran"},
         {"_target_": "stable_baselines3.common.monitor.Monitor", "filename": "ran"},
         {"_target_": "this.s"},

@@ -3,13 +3,13 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import configure, same
+from helpers import make_job, same
 from hypothesis import given
 from hypothesis import strategies as st
 
 from torchpolicy import UserError
 from torchpolicy.data.npz_format import read_npz
-from torchpolicy.training.preparation import prepare
+from torchpolicy.training.resolution import resolve
 
 OBS = np.random.default_rng(0).normal(size=(12, 4)).astype(np.float32)
 ACTIONS, ENDS = np.arange(12) % 2, np.arange(12) % 4 == 3
@@ -37,7 +37,7 @@ VARIANTS = {
 
 def prepared(*overrides):
     with ExitStack() as stack:
-        return prepare(configure("loss=bc", "eval.episodes=1", *overrides), None, stack)
+        return resolve(make_job("loss=bc", "eval.episodes=1", *overrides), None, None, stack)
 
 
 @pytest.mark.parametrize("env", [[], ["env.id=CartPole-v1"]], ids=["no env", "env"])

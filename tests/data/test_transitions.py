@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torchpolicy import UserError
 from torchpolicy.data import conforming
 from torchpolicy.data.npz_format import read_npz
-from torchpolicy.data.replay import Replay
 from torchpolicy.data.transitions import transitions
+from torchpolicy.experience.replay import Replay
 from torchpolicy.spaces.leaves import Spaces
 
 ENV = Spaces(spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2))

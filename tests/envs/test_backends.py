@@ -63,9 +63,9 @@ def test_a_backend_that_cannot_work_is_refused(overrides, env, message):
 
 def test_no_row_from_envpool_crosses_an_episode_boundary():
     options = "env.backend=envpool", "env.id=MountainCar-v0", "+env.kwargs.max_episode_steps=3"
-    _, collector, tally = collect(*options, "env.num_envs=2", "rollout_length=9")
+    _, algorithm, tally = collect(*options, "env.num_envs=2", "rollout_length=9")
     assert tally.rows["episode/return", "episode/length"] == [(-3, 3)] * 6
-    speeds = collector.rollout.batch["obs"].view(3, 3, 2, 2)[..., 1]
+    speeds = algorithm.rollout.batch["obs"].view(3, 3, 2, 2)[..., 1]
     assert (speeds != 0).tolist() == [[[False] * 2, [True] * 2, [True] * 2]] * 3
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import configure
 
-from torchpolicy.envs.classic_control import TWINS
+from torchpolicy.envs.classic_control import TENSOR_VERSIONS
 from torchpolicy.envs.source import EnvSource
 
 CASES = [
@@ -22,7 +22,7 @@ REACH = {"CartPole": [2.5, 3, 0.25, 3], "Pendulum": [np.pi, 8], "Acrobot": [np.p
 @pytest.mark.parametrize(("name", "kwargs"), CASES)
 def test_one_step_from_any_state_is_gymnasiums(name, kwargs):
     original = gym.make(name, **kwargs).unwrapped
-    twin, rng = TWINS[type(original)](**kwargs), np.random.default_rng(0)
+    twin, rng = TENSOR_VERSIONS[type(original)](**kwargs), np.random.default_rng(0)
     reach = np.array(REACH.get(name.partition("-")[0], []))
     low, high = (-reach, reach) if reach.size else ([-1.2, -0.07], [0.6, 0.07])
     states = rng.uniform(low, high, (2000, len(low)))

@@ -14,7 +14,7 @@ from toys import Linear
 from torchpolicy import UserError
 from torchpolicy.envs.factory import EnvFactory
 from torchpolicy.fastpath import Mode, Program, inductor, program
-from torchpolicy.processes import Child
+from torchpolicy.processes.children import Child
 
 LEVEL = [0.0]
 
@@ -243,6 +243,6 @@ def test_envpool_refuses_an_env_that_was_registered_anew(train, monkeypatch):
 
 
 def test_only_a_users_loss_runs_eagerly():
-    collector = collect("loss._target_=toys.value_only", "+loss.weight=1")[1]
-    programs = collector.rollout._actor.decide.__self__, collector.rollout._finish
-    assert [x.mode for x in (*programs, collector)] == [Mode.REPLAY, Mode.REPLAY, Mode.EAGER]
+    algorithm = collect("loss._target_=toys.value_only", "+loss.weight=1")[1]
+    programs = algorithm.rollout._actor.program, algorithm.rollout._finish
+    assert [x.mode for x in (*programs, algorithm)] == [Mode.REPLAY, Mode.REPLAY, Mode.EAGER]

@@ -5,8 +5,8 @@ from gymnasium import spaces
 from helpers import CHOICE, VECTOR, command, make_batch, make_policy, result_of, same, sample
 
 import torchpolicy
-from torchpolicy.batches import BatchReader
 from torchpolicy.fastpath import Mode, Program
+from torchpolicy.policy.batches import BatchReader
 
 HYBRID = spaces.Dict(move=VECTOR, tool=spaces.MultiDiscrete([2, 3]))
 MIXED = spaces.Dict(image=spaces.Box(0, 255, (8, 8, 3), np.uint8), cell=CHOICE, x=VECTOR)
@@ -26,7 +26,7 @@ def inputs_for(policy, seed):
     batch = make_batch(policy, *shape, seed=seed)
     batch["episode_start"] = np.random.default_rng(seed).random(shape) < 0.3
     arrays = BatchReader(policy.network).for_learning(batch)
-    arrays["coefficients"] = policy.objective.coefficient_array(seed)
+    arrays["coefficients"] = policy.objective.arguments.array_at(seed)
     return {name: torch.tensor(array) for name, array in arrays.items()}
 
 
@@ -68,11 +68,11 @@ def test_code_that_a_graph_would_freeze_runs_eagerly(model, caplog):
 
 
 def test_users_code_is_traced_only_on_request():
-    assert make_policy().learning_mode == Mode.REPLAY
-    assert make_policy("model._target_=toys.Linear").acting_mode == Mode.EAGER
-    assert make_policy("model._target_=toys.Linear", "compile=true").learning_mode == Mode.REPLAY
+    assert make_policy().modes.learning == Mode.REPLAY
+    assert make_policy("model._target_=toys.Linear").modes.acting == Mode.EAGER
+    assert make_policy("model._target_=toys.Linear", "compile=true").learner.mode == Mode.REPLAY
     own_loss = make_policy("loss._target_=toys.value_only", "+loss.weight=1")
-    assert (own_loss.acting_mode, own_loss.learning_mode) == (Mode.REPLAY, Mode.EAGER)
+    assert (own_loss.modes.acting, own_loss.modes.learning) == (Mode.REPLAY, Mode.EAGER)
 
 
 def test_repeated_calls_follow_new_weights():

@@ -41,13 +41,12 @@ def test_training_sequences_reproduce_what_was_acted_on(core):
     sizes = "rollout_length=16", "model.sequence_length=4", "minibatch_size=16", "env.num_envs=3"
     env = partial(Counter, length=7, terminates=False, truncates=True)
     options = "loss=ppo", f"model={core}", "loss.normalize_advantages=false", *PREVIOUS, *RAW
-    policy, collector, _ = collect(*options, *sizes, env=env)
-    columns = zip(
-        *(statistics for _, statistics in collector.minibatches.gradients(0)), strict=True
-    )
+    policy, algorithm, _ = collect(*options, *sizes, env=env)
+    found = [policy.learner.gradient(0, rows).statistics for rows in algorithm.minibatches._rows]
+    columns = zip(*found, strict=True)
     means = dict(zip(policy.objective.statistics, map(np.mean, columns), strict=True))
     # With the same values as in the rollout, the critic's error is exactly the advantage.
-    advantages = collector.rollout.batch["advantages"]
+    advantages = algorithm.rollout.batch["advantages"]
     assert means["loss/value"] == pytest.approx(advantages.square().mean().item(), rel=1e-5)
     assert means["loss/policy"] == pytest.approx(-advantages.mean().item(), rel=1e-5)
 
@@ -55,11 +54,11 @@ def test_training_sequences_reproduce_what_was_acted_on(core):
 def test_a_time_limit_bootstraps_from_the_old_episodes_state():
     sizes = "rollout_length=4", "env.num_envs=1", "loss.gamma=1", "loss.gae_lambda=0"
     env = partial(Counter, terminates=False, truncates=True)
-    policy, collector, _ = collect("model=lstm", "model.prev_reward=true", *sizes, *RAW, env=env)
+    policy, algorithm, _ = collect("model=lstm", "model.prev_reward=true", *sizes, *RAW, env=env)
     state = None
     for t in range(4):
         _, state, extra = policy.compute_actions([[t]], state, prev_rewards=[min(t, 1)])
-    assert collector.rollout.batch["returns"][2] == pytest.approx(1 + extra["value"][0], abs=1e-6)
+    assert algorithm.rollout.batch["returns"][2] == pytest.approx(1 + extra["value"][0], abs=1e-6)
 
 
 @pytest.mark.parametrize("padding", [1000, np.nan])

@@ -63,7 +63,7 @@ def keep(run, folder):
     obs = np.random.default_rng(0).normal(0, 20 if len(shape) > 2 else 0.1, shape).astype("f")
     actions, _, extra = policy.compute_actions(obs)
     expected = {"obs": obs, "actions": actions, "logits": extra["logits"], "value": extra["value"]}
-    if policy.config.dynamics:
+    if policy.config.loss.algorithm == "dyna":
         expected["next_obs"] = torchpolicy.load_dynamics(run).predict(obs, actions).next_obs
     np.savez(folder / "expected.npz", **expected)
 

@@ -106,8 +106,8 @@ def test_a_box_far_from_zero_is_rescaled_and_its_log_probability_is_unclipped():
 
 def test_rollouts_keep_the_unclipped_sample():
     space = spaces.Box(300, 500, (1,), np.float64)
-    _, collector, _ = collect(env=lambda: Strict(action_space=space))
-    batch = collector.rollout.batch
+    _, algorithm, _ = collect(env=lambda: Strict(action_space=space))
+    batch = algorithm.rollout.batch
     assert batch["sample"].abs().max() > 1
     density = torch.distributions.Normal(batch["logits"], 1).log_prob(batch["sample"])
     torch.testing.assert_close(batch["logp"], density[:, 0])
@@ -145,8 +145,8 @@ def test_one_lit_pixel_reaches_the_encoder_in_its_place(shape, lit, channels, ch
 
 
 def test_images_stay_bytes_in_the_rollout():
-    _, collector, _ = collect(env=lambda: Strict(spaces.Box(0, 255, (8, 8, 3), np.uint8), CHOICE))
-    assert collector.rollout.batch["obs"].dtype == torch.uint8
+    _, algorithm, _ = collect(env=lambda: Strict(spaces.Box(0, 255, (8, 8, 3), np.uint8), CHOICE))
+    assert algorithm.rollout.batch["obs"].dtype == torch.uint8
 
 
 def test_atari_trains_with_its_standard_preprocessing(train):

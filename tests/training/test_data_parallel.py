@@ -4,7 +4,6 @@ import pytest
 from helpers import ROOT, collect, command, result_of, same, scalars
 
 import torchpolicy
-from torchpolicy.runs.metrics import Tally
 
 pytestmark = pytest.mark.xdist_group("torchrun")
 
@@ -41,9 +40,9 @@ def assert_close(first, second):
 
 
 def test_two_ranks_on_half_a_batch_each_give_the_update_of_one_on_all(folder):
-    policy, collector, _ = collect(*on_two_ranks.ONE_UPDATE)
+    policy, algorithm, _ = collect(*on_two_ranks.ONE_UPDATE)
     before = policy.get_weights()
-    collector.minibatches.learn(0, Tally())
+    algorithm.minibatches.learn(0)
     assert not same(before, policy.get_weights())
     assert_close(weights(folder, "halves"), policy.get_weights())
 

@@ -2,17 +2,19 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import UnionType
 from typing import Any, NamedTuple, Union, get_args, get_origin
 
+import numpy as np
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from torchpolicy.config.schema import SortedPoints, Target
-from torchpolicy.config.targets import is_built_in
+from torchpolicy.config.schema import Config, SortedPoints, Target
+from torchpolicy.config.settings import loss_keys, refuse_if_anothers
+from torchpolicy.config.targets import check_arguments, is_built_in, locate
 from torchpolicy.errors import UserError
-from torchpolicy.schedules import Points
+from torchpolicy.schedules import Points, interpolate
 
 _POINTS: TypeAdapter[Any] = TypeAdapter(SortedPoints)
 _SCHEDULED = object()
@@ -22,21 +24,47 @@ class Arguments(NamedTuple):
     constants: dict[str, Any]
     scheduled: dict[str, Points]
 
+    @property
+    def vary(self) -> bool:
+        return any(len(points) > 1 for points in self.scheduled.values())
 
-def arguments_for(key: str, section: Target, function: Callable[..., Any]) -> Arguments:
-    """Numbers follow a schedule, unless the parameter's annotation or default says otherwise."""
-    parameters = inspect.signature(function).parameters
-    # Keys that the algorithm reads too, such as gamma, go to a function that asks for them.
-    shared = {k: getattr(section, k) for k in parameters if k in section.model_fields_set}
-    shared.pop("target", None)
-    arguments = Arguments({}, {})
-    for name, value in (section.options | shared).items():
+    def at(self, timestep: int) -> dict[str, float]:
+        return {name: interpolate(points, timestep) for name, points in self.scheduled.items()}
+
+    def array_at(self, timestep: int) -> np.ndarray:
+        return np.array(list(self.at(timestep).values()), np.float32)
+
+    def given(self, values: Any) -> dict[str, Any]:
+        """All of them, from a tensor of what `array_at` gave."""
+        return self.constants | dict(zip(self.scheduled, values.unbind(), strict=True))
+
+
+def loss_of(config: Config) -> tuple[Callable[..., Any], Arguments]:
+    """The algorithm's keys under `loss`, such as gamma, go only to a function that names them."""
+    taken = inspect.signature(locate("loss", config.loss)).parameters
+    hidden = loss_keys(config.algorithm) - {*taken}
+    given = {k: x for k, x in (config.loss.model_extra or {}).items() if k not in hidden}
+    takes_any = any(each.kind == each.VAR_KEYWORD for each in taken.values())
+    if not takes_any and (names := sorted(given.keys() - {*taken})):
+        refuse_if_anothers(f"loss.{names[0]}", config.loss.algorithm)
+    return function_of("loss", Target(_target_=config.loss.target, **given), hidden)
+
+
+def function_of(
+    key: str, section: Target, other_keys: Iterable[str] = ()
+) -> tuple[Callable[..., Any], Arguments]:
+    """The section's other keys are its function's arguments after the first two. Numbers follow a
+    schedule, unless the parameter's annotation or default says otherwise."""
+    function = locate(key, section)
+    check_arguments(key, section, function, 2, other_keys)
+    parameters, arguments = inspect.signature(function).parameters, Arguments({}, {})
+    for name, value in section.options.items():
         kind = _kind(parameters.get(name), value, function)
         if kind is _SCHEDULED:
             arguments.scheduled[name] = _points(f"{key}.{name}", value, is_built_in(section))
         else:
             arguments.constants[name] = _converted(f"{key}.{name}", value, kind)
-    return arguments
+    return function, arguments
 
 
 def _kind(parameter: inspect.Parameter | None, value: Any, function: Any) -> Any:

@@ -21,10 +21,11 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 
 from torchpolicy.config import references
 from torchpolicy.config.help import settings_help
-from torchpolicy.config.schema import Config, LossConfig, ModelConfig, Target, is_cloning
-from torchpolicy.config.sweeps import as_typed, name_jobs_by
+from torchpolicy.config.job_names import as_typed, name_jobs_by
+from torchpolicy.config.schema import Config, LossConfig, ModelConfig, Target
+from torchpolicy.config.settings import algorithm_named, loss_keys
 from torchpolicy.config.targets import locate
-from torchpolicy.config.validation import LOSSES_THAT_TAKE, validate
+from torchpolicy.config.validation import validate
 from torchpolicy.errors import UserError
 
 # A wheel carries conf/ and experiments/ inside the package; a checkout has them at its top.
@@ -34,7 +35,6 @@ CONF, EXPERIMENTS = _ROOT / "conf", _ROOT / "experiments"
 GROUPS = ("loss", "env", "model", "optimizer", "schedule", "exploration")
 _SET_BY_LOSS = {"optimizer": "lr", "env": "num_envs"}
 _DECLARED = {"_target_", "lr", *LossConfig.model_fields, *ModelConfig.model_fields} - {"target"}
-_NOT_FOR_CLONING = {"total_steps", "env.reward_clip", "env.log_info", "model.normalize_values"}
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def make_job(cfg: DictConfig, settings: Any, path: Path, env_from_python: bool) 
     typed = {key_of(override) for override in overrides}
     choices = {group: settings.runtime.choices.get(group) for group in (*GROUPS, "experiment")}
     _refuse_shadowed_files(settings, choices)
-    for group in (each for each in GROUPS if not OmegaConf.is_dict(cfg.get(each))):
+    if group := next((each for each in GROUPS if not OmegaConf.is_dict(cfg.get(each))), None):
         raise UserError(
             f"every run needs a {group}.\nChoose one with {group}=NAME, or leave it out."
         )
@@ -105,14 +105,20 @@ def make_job(cfg: DictConfig, settings: Any, path: Path, env_from_python: bool) 
         values = {str(key): _plain(cfg, key) for key in cfg if key != "hydra"}
         _keep_references(values, cfg)
     trusts = is_true("trust", values.pop("trust", False))
-    _drop_inherited_arguments(values, typed)
-    for key in sorted(typed & _NOT_FOR_CLONING) if is_cloning(values) else ():
-        raise UserError(f"{key} has no effect with loss=bc, whose length is `epochs`. Remove it.")
-    seeds_replay = values.get("dynamics") and (values.get("data") or {}).get("source")
-    if seeds_replay and not typed & {"env", "env.id", "experiment"}:
+    algorithm = algorithm_named(name := values["loss"].get("algorithm"))
+    _drop_inherited_arguments(values, typed, loss_keys(algorithm))
+    if keys := sorted(typed & {*algorithm.Settings.unused}):
+        length = algorithm.Settings.length
+        raise UserError(
+            f"{keys[0]} has no effect with loss={name}, whose length is `{length}`. Remove it."
+        )
+    has_dataset = isinstance(data := values.get("data"), dict) and data.get("source")
+    if has_dataset and algorithm.traits.needs_env and not typed & {"env", "env.id", "experiment"}:
         values["env"]["id"] = None  # the dataset's, rather than the default
     if env_from_python:
-        for key in sorted(k for k in typed if k == "env.id" or k.startswith("env.kwargs")):
+        if key := min(
+            (k for k in typed if k == "env.id" or k.startswith("env.kwargs")), default=None
+        ):
             raise UserError(f"{key} has no effect together with env=. Remove one of them.")
         values["env"]["id"] = None
     yaml = OmegaConf.to_yaml({"hydra": OmegaConf.to_container(settings)})
@@ -181,11 +187,11 @@ def _let_typed_groups_win(cfg: DictConfig, plain: DictConfig, typed: set[str]) -
     if "loss" in typed:  # it brings only defaults, so the experiment's values stay where they apply
         for key in set(cfg.loss) - set(plain.loss):
             del cfg.loss[key]
-        for key in set(LOSSES_THAT_TAKE) & set(cfg) - set(plain):
+        for key in set(cfg) - set(plain) - {"hydra", *Config.model_fields}:
             del cfg[key]
 
 
-def _drop_inherited_arguments(values: dict[str, Any], typed: set[str]) -> None:
+def _drop_inherited_arguments(values: dict[str, Any], typed: set[str], own: set[str]) -> None:
     """A typed `_target_` should not be handed the arguments of the one that it replaces."""
     for group in ("optimizer", "loss"):
         if f"{group}._target_" in typed:
@@ -195,17 +201,19 @@ def _drop_inherited_arguments(values: dict[str, Any], typed: set[str]) -> None:
                 parameters = inspect.signature(function).parameters
                 if any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
                     continue
-                kept |= {*parameters, *LossConfig.model_fields}
+                kept |= {*parameters, *own, "algorithm"}
             kept |= {key.split(".")[1] for key in typed if key.startswith(f"{group}.")}
             values[group] = {key: value for key, value in section.items() if key in kept}
 
 
 def check_headers(overrides: Sequence[str], config_dir: str | PathLike[str] | None) -> None:
     """Hydra reads a file's package from its first lines, and would blame its keys for a miss."""
+    if config_dir is None:
+        return
     pairs = [each.lstrip("+").split("=", 1) for each in overrides if "=" in each]
     chosen = [(k, x) for k, text in pairs if k in (*GROUPS, "experiment") for x in text.split(",")]
-    for group, option in chosen if config_dir is not None else ():
-        file = Path(config_dir or "", group, f"{option.removesuffix('.yaml')}.yaml").expanduser()
+    for group, option in chosen:
+        file = Path(config_dir, group, f"{option.removesuffix('.yaml')}.yaml").expanduser()
         if not file.is_file():
             continue
         try:

@@ -18,7 +18,7 @@ from torchpolicy.config.composition import (
     hydra_context,
     key_of,
 )
-from torchpolicy.config.validation import LOSSES_THAT_TAKE, no_effect
+from torchpolicy.config.settings import refuse_if_anothers
 from torchpolicy.errors import UserError, suggest
 
 
@@ -83,9 +83,8 @@ def _unknown_key(key: str, overrides: Sequence[str], config_dir: Any) -> UserErr
         loss = _chosen_loss(overrides, config_dir)
     group, _, name = key.partition(".")
     for each in (group, key):
-        if loss not in LOSSES_THAT_TAKE.get(each, [loss]):
-            return no_effect(each, loss)
-    if key.startswith(("env.kwargs.", "hooks.", "model.distribution.")):
+        refuse_if_anothers(each, loss)
+    if key.startswith(("env.kwargs.", "hooks.", "groups.", "postprocess.", "model.distribution.")):
         return UserError(f"{key} is a new key.\nPut a plus before it: +{key}=VALUE.")
     known, owners = {"experiment", *GROUPS}, []
     for file in sorted(CONF.rglob("*.yaml"), reverse=True):
@@ -94,7 +93,8 @@ def _unknown_key(key: str, overrides: Sequence[str], config_dir: Any) -> UserErr
         is_global = file.parent.name in ("conf", "loss")
         keys = set(_dotted(content, "" if is_global else f"{file.parent.name}."))
         known |= keys
-        owners += [f"{group}={file.stem}"] * (key in keys and file.parent.name == group)
+        if key in keys and file.parent.name == group:
+            owners.append(f"{group}={file.stem}")
     if owners:
         return UserError(f"{key} has no effect here.\nRemove it, or add {' or '.join(owners)}.")
     known -= {key}

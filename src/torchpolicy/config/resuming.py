@@ -10,20 +10,17 @@ from omegaconf import OmegaConf
 
 from torchpolicy.config import composition
 from torchpolicy.config.hydra_errors import explained
-from torchpolicy.config.schema import is_cloning
 from torchpolicy.config.trust import EVERYTHING, Origin
 from torchpolicy.config.validation import parse, validate
 from torchpolicy.errors import UserError, suggest
 
 # Anything else would not fit the saved weights, optimizer state or episodes.
 _MAY_CHANGE = (
-    *("total_steps", "optimizer.lr", "grad_clip", "schedule", "loss", "epochs", "minibatch_size"),
-    *("workers", "eval", "checkpoint", "log_every", "threads", "compile", "device"),
-    *("engine", "rank_timeout", "env.replay_on_resume"),
-    *("env.log_info", "data.patience", "data.source", "imagination", "exploration"),
-    *("dynamics.every", "dynamics.updates", "dynamics.batch_size", "dynamics.optimizer.lr"),
+    *("total_steps", "optimizer.lr", "grad_clip", "schedule", "loss", "eval", "checkpoint"),
+    *("log_every", "threads", "compile", "device", "engine", "rank_timeout", "exploration"),
+    *("env.replay_on_resume", "env.log_info"),
 )
-_FIXED = ("loss._target_", "loss.algorithm", "loss.predict_reward")
+_FIXED = ("loss._target_", "loss.algorithm")
 
 
 def run_named_in(overrides: Sequence[str]) -> str | None:
@@ -45,10 +42,11 @@ def is_trusted(overrides: Sequence[str]) -> bool:
 def make_job(
     saved: dict[str, Any], choices: dict[str, Any], overrides: list[str], path: Path, origin: Origin
 ) -> composition.Job:
-    origin.check(parse(saved), *EVERYTHING)
+    origin.check(config := parse(saved), *EVERYTHING)
+    settings = config.settings
     values, choices = copy.deepcopy(saved), dict(choices)
     overrides = [each for each in overrides if composition.key_of(each) not in ("resume", "trust")]
-    for flag in (each for each in overrides if each.startswith("-")):
+    if flag := next((each for each in overrides if each.startswith("-")), None):
         raise UserError(f"{flag} has no effect with resume: the run has its own config. Remove it.")
     changes: list[str] = []
     # Groups first, as in Hydra, so that `schedule.factors` may come before `schedule=piecewise`.
@@ -68,12 +66,14 @@ def make_job(
             if key != "hydra.run.dir" or Path(str(value)).resolve() != path.resolve():
                 raise UserError(f"{key} has no effect: resume continues a run in its own folder.")
         else:
-            _set(values, key, value, path, may_add=override.is_add() or override.is_force_add())
-        if values != before and is_cloning(saved) and key in ("total_steps", "minibatch_size"):
-            raise _refusal(key, path)  # cloning finds its place in an epoch by counting updates
-        if values != before and not is_cloning(saved) and key == "data.source":
-            raise _refusal(key, path)  # the replay holds what it has read
-        changes += [override.input_line] * (values != before)
+            _set(values, key, value, may_add=override.is_add() or override.is_force_add())
+            may_change = any(
+                f"{key}.".startswith(f"{x}.") for x in (*_MAY_CHANGE, *settings.may_change)
+            )
+            if values != before and (key in (*_FIXED, *settings.fixed) or not may_change):
+                raise _refusal(key, path)
+        if values != before:
+            changes.append(override.input_line)
     return composition.Job(validate(values), path, changes, choices, None, origin.trusted)
 
 
@@ -86,7 +86,7 @@ def _parse(overrides: list[str]) -> list[Any]:
     return parsed
 
 
-def _set(values: dict[str, Any], key: str, value: Any, path: Path, may_add: bool) -> None:
+def _set(values: dict[str, Any], key: str, value: Any, may_add: bool) -> None:
     *sections, name = key.split(".")
     section: Any = values
     for each in sections:
@@ -94,10 +94,6 @@ def _set(values: dict[str, Any], key: str, value: Any, path: Path, may_add: bool
     if not isinstance(section, dict) or (name not in section and not may_add):
         known = section if isinstance(section, dict) else values
         raise UserError(f"{key} is not a key of this run.\n{suggest(name, known)}")
-    if name in section and section[name] == value:
-        return
-    if key in _FIXED or not any(f"{key}.".startswith(f"{each}.") for each in _MAY_CHANGE):
-        raise _refusal(key, path)
     section[name] = value
 
 

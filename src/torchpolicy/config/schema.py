@@ -1,28 +1,30 @@
 """The typed config. The YAML files in conf/ give the defaults and explain each key."""
 
 import re
+from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    Discriminator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    Tag,
 )
 
 from torchpolicy.config.references import resolved
 from torchpolicy.schedules import Points, anneal, interpolate
 
+if TYPE_CHECKING:
+    from torchpolicy.config.settings import Traits
 
-def _sorted_points(points: Points) -> Points:
+
+def sorted_points(points: Points) -> Points:
     if any(first[0] >= second[0] for first, second in pairwise(points)):
         raise ValueError("the steps of the (step, value) points must increase")
     return points
@@ -44,16 +46,9 @@ def _named_target(value: Any) -> Any:
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 SortedPoints = Annotated[
-    list[tuple[NonNegativeFloat, float]], Field(min_length=1), AfterValidator(_sorted_points)
+    list[tuple[NonNegativeFloat, float]], Field(min_length=1), AfterValidator(sorted_points)
 ]
 Scheduled = Annotated[SortedPoints, BeforeValidator(_as_points)]
-FractionPoints = Annotated[
-    list[tuple[NonNegativeFloat, Fraction]], Field(min_length=1), AfterValidator(_sorted_points)
-]
-Discount = Annotated[
-    Annotated[Fraction, Tag("number")] | Annotated[FractionPoints, Tag("points")],
-    Discriminator(lambda value: "points" if isinstance(value, list) else "number"),
-]
 Width = Annotated[PositiveInt, Field(le=16_384)]
 SAMPLING = "torchpolicy.exploration.sample"
 
@@ -113,6 +108,7 @@ class ModelConfig(Target):
     normalize_values: bool = True
     prev_action: bool = False
     prev_reward: bool = False
+    critic_only: list[str] = []
     init_log_std: float = 0.0
     learn_std: bool = True
     distribution: NamedTarget | None = None
@@ -122,18 +118,9 @@ class ModelConfig(Target):
 
 
 class LossConfig(Target):
-    algorithm: Literal["a3c", "a2c", "ppo", "bc", "dyna"]
-    gamma: Discount = 1.0
-    gae_lambda: Discount = 1.0
-    target_kl: PositiveFloat | None = None
-    train_set_ratio: float = Field(1.0, gt=0, le=1)
-    predict_reward: bool = True
-    reward_function: NamedTarget | None = None
-    termination_function: NamedTarget | None = None
+    """Its other keys are the algorithm's settings and the function's arguments."""
 
-    def discounts(self, step: int) -> list[float]:
-        """`gamma` and `gae_lambda`."""
-        return [interpolate(_as_points(value), step) for value in (self.gamma, self.gae_lambda)]
+    algorithm: str
 
 
 class OptimizerConfig(Target):
@@ -155,34 +142,14 @@ class ExplorationConfig(Target):
     target: str = Field(SAMPLING, alias="_target_")
 
 
-class DynamicsConfig(Section):
-    every: PositiveInt
-    updates: PositiveInt
-    batch_size: PositiveInt = Field(le=65_536)
-    members: PositiveInt = Field(le=64)
-    elites: PositiveInt | None
-    hidden: list[Width]
-    objective: Literal["norm", "mse", "gaussian"]
-    optimizer: OptimizerConfig
-    grad_clip: PositiveFloat | None
+class GroupConfig(Section):
+    """What is not given is the run's. Other keys are the optimizer's, such as `weight_decay`."""
 
-    def learning_rate(self, step: int) -> float:
-        return self.optimizer.lr
-
-
-class ImaginationConfig(Section):
-    iterations: NonNegativeInt
-    num_envs: PositiveInt = Field(le=65_536)
-    horizon: Scheduled
-    max_novelty: PositiveFloat | None
-    curiosity: NonNegativeFloat
-
-
-class DataConfig(Section):
-    source: str | None
-    validation_ratio: float = Field(0.0, ge=0, lt=1)
-    patience: PositiveInt | None = None
-    actions: Literal["auto", "discrete", "continuous"] = "auto"
+    model_config = ConfigDict(extra="allow")
+    lr: NonNegativeFloat | None = None
+    grad_clip: PositiveFloat | None = None
+    every: PositiveInt = 1  # updates
+    target_rate: Fraction | None = None
 
 
 class FineTuneConfig(Section):
@@ -202,12 +169,10 @@ class CheckpointConfig(Section):
     every: NonNegativeInt | None
 
 
-def is_cloning(values: dict[str, Any]) -> bool:
-    """`Config.clones`, for values that have not been parsed."""
-    return bool(values["loss"].get("algorithm") == "bc")
-
-
 class Config(Section):
+    """The keys of every run. The others are its algorithm's, and `settings` gives them typed."""
+
+    model_config = ConfigDict(extra="allow")
     name: str
     seed: NonNegativeInt
     total_steps: PositiveInt
@@ -220,14 +185,8 @@ class Config(Section):
     schedule: ScheduleConfig
     exploration: ExplorationConfig
     grad_clip: PositiveFloat | None
-    data: DataConfig | None = None
-    dynamics: DynamicsConfig | None = None
-    imagination: ImaginationConfig | None = None
+    groups: dict[str, GroupConfig] = {}
     fine_tune: FineTuneConfig | None
-    rollout_length: PositiveInt = 1
-    minibatch_size: PositiveInt | None = None
-    epochs: PositiveInt = 1
-    workers: PositiveInt = Field(1, le=256)
     eval: EvalConfig
     checkpoint: CheckpointConfig
     log_every: PositiveInt | None
@@ -238,32 +197,35 @@ class Config(Section):
     rank_timeout: PositiveFloat = 900
     hooks: NamedTarget | None
 
-    @property
-    def rollout_size(self) -> int:
-        return (self.imagination or self.env).num_envs * self.rollout_length
+    # These three import the algorithm, which acting does without.
+
+    @cached_property
+    def algorithm(self) -> Any:
+        from torchpolicy.config.settings import algorithm_named
+
+        return algorithm_named(self.loss.algorithm)
+
+    @cached_property
+    def settings(self) -> Any:
+        from torchpolicy.config.validation import settings_of
+
+        return settings_of(self)
 
     @property
-    def clones(self) -> bool:
-        return self.loss.algorithm == "bc"
-
-    @property
-    def has_dataset(self) -> bool:
-        return self.data is not None and bool(self.data.source)
-
-    @property
-    def minibatches(self) -> int:
-        return -(-self.rollout_size // (self.minibatch_size or self.rollout_size))
+    def traits(self) -> "Traits":
+        traits: Traits = self.algorithm.traits
+        return traits
 
     @property
     def critic_steps(self) -> int:
         """For how many env steps the critic learns alone."""
         return (self.fine_tune.critic_steps or 0) if self.fine_tune else 0
 
-    def learning_rate(self, step: int) -> float:
-        rate = self.optimizer.lr * self.schedule.factor(step, self.total_steps)
+    def learning_rate(self, step: int, configured: float) -> float:
+        rate = configured * self.schedule.factor(step, self.total_steps)
         # The optimizer has seen no actor's gradient yet, so its first steps would be too long.
-        ramping = self.critic_steps <= step < 2 * self.critic_steps
-        return rate * (step / self.critic_steps - 1) if ramping else rate
+        start = self.critic_steps
+        return rate * (step / start - 1) if start <= step < 2 * start else rate
 
     def to_dict(self) -> dict[str, Any]:
         """Only the keys that were given, so that the result passes validation again."""

@@ -2,7 +2,7 @@
 
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torchpolicy.config.schema import Target
@@ -28,7 +28,13 @@ def locate(key: str, section: Target, base: type | None = None) -> Callable[...,
     return found
 
 
-def check_arguments(key: str, section: Target, function: Callable[..., Any], given: int) -> None:
+def check_arguments(
+    key: str,
+    section: Target,
+    function: Callable[..., Any],
+    given: int,
+    other_keys: Iterable[str] = (),
+) -> None:
     """Refuses keys that `function` does not take, or lacks, after its `given` first arguments."""
     parameters = list(inspect.signature(function).parameters.values())[given:]
     if any(p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL) for p in parameters):
@@ -36,7 +42,7 @@ def check_arguments(key: str, section: Target, function: Callable[..., Any], giv
     names = [parameter.name for parameter in parameters]
     for name in section.options:
         if name not in names:
-            known = {*names, *type(section).model_fields} - {"target"}
+            known = {*names, *other_keys, *type(section).model_fields} - {"target"}
             hint = suggest(name, known) if known else "Remove it."
             raise UserError(f"{key}.{name} is not an argument of {section.target}.\n{hint}")
     for parameter in parameters:

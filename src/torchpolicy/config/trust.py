@@ -10,7 +10,7 @@ import importlib.util
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,14 +20,15 @@ from typing import Any, NamedTuple
 
 import gymnasium
 
-from torchpolicy.config.schema import Config, EnvConfig, Target
+from torchpolicy.config.schema import Config, EnvConfig, OptimizerConfig, Section, Target
+from torchpolicy.config.settings import BUILT_IN
 from torchpolicy.config.targets import locate
 from torchpolicy.errors import UserError
 
 ACTING, LEARNING = ("model",), ("loss", "optimizer", "hooks")
-EVERYTHING = *ACTING, *LEARNING, "env", "exploration", "dynamics"
-# `locate` accepts only subclasses of one base for these.
-_CLASSES = "model", "model.distribution", "hooks", "optimizer", "dynamics.optimizer"
+EVERYTHING = *ACTING, *LEARNING, "env", "exploration", "settings"
+# `locate` accepts only subclasses of one base for these, and for optimizers.
+_CLASSES = "model", "model.distribution", "hooks"
 _BUILT_IN = {"loss": "torchpolicy.losses.", "exploration": "torchpolicy.exploration."}
 
 
@@ -57,14 +58,16 @@ class Origin:
         return cls(path, None if among_own_files else whole.parent, trusted)
 
     def check(self, config: Config, *groups: str) -> None:
-        self._check([x for x in _named_in(config) if x.key.partition(".")[0] in groups])
+        self._check(_named_in(config, groups))
 
     def check_env(self, env: EnvConfig, given: EnvConfig) -> None:
         """Leaves out what the user has `given` too."""
         self._check([x for x in _named_in_env(env) if x not in [*_named_in_env(given)]])
 
-    def _check(self, named: list[_Named]) -> None:
-        for each in [] if self.trusted else named:
+    def _check(self, named: Iterable[_Named]) -> None:
+        if self.trusted:
+            return
+        for each in named:
             if not _record(each).exists() and (reason := self._objection(each)):
                 raise UserError(
                     f"{self.path} names {each.name} as its {each.key}, {reason}.\n"
@@ -79,7 +82,11 @@ class Origin:
                     return f"which would run {file}, a file that came with it"
                 if module in sys.stdlib_module_names or module.endswith("__main__"):
                     return "which is no module for that"
-        if named.section is None or named.key in _CLASSES:
+        if (
+            named.section is None
+            or named.key in _CLASSES
+            or isinstance(named.section, OptimizerConfig)
+        ):
             return None
         if not _may_be_called(named.key, locate(named.key, named.section), named.section):
             return "and that function is not one of your own"
@@ -114,20 +121,23 @@ def _record(named: _Named) -> Path:
     return Path(home, "torchpolicy", "trained-with", digest)
 
 
-def _named_in(config: Config) -> Iterator[_Named]:
-    sections = {
-        "model": config.model,
-        "model.distribution": config.model.distribution,
-        "loss": config.loss,
-        "optimizer": config.optimizer,
-        "hooks": config.hooks,
-        "exploration": config.exploration,
-        "dynamics.optimizer": config.dynamics.optimizer if config.dynamics else None,
-        "dynamics.reward_function": config.loss.reward_function,
-        "dynamics.termination_function": config.loss.termination_function,
-    }
-    yield from (_Named(key, x.target, x) for key, x in sections.items() if x is not None)
-    yield from _named_in_env(config.env)
+def _named_in(config: Config, groups: Collection[str] = EVERYTHING) -> Iterator[_Named]:
+    """One at a time, so that the algorithm is checked before its settings import it."""
+    if {"loss", "settings"} & {*groups} and config.loss.algorithm not in BUILT_IN:
+        yield _Named("loss.algorithm", config.loss.algorithm)
+    for group in groups:
+        if group == "env":
+            yield from _named_in_env(config.env)
+        else:
+            yield from _targets_in(getattr(config, group), "" if group == "settings" else group)
+
+
+def _targets_in(section: object, key: str) -> Iterator[_Named]:
+    if isinstance(section, Target):
+        yield _Named(key, section.target, section)
+    if isinstance(section, Section):
+        for name in type(section).model_fields:
+            yield from _targets_in(getattr(section, name), f"{key}.{name}".lstrip("."))
 
 
 def _named_in_env(env: EnvConfig) -> Iterator[_Named]:

@@ -131,7 +131,7 @@ def added_wrappers(dataset: Dataset, registered: EnvSpec | None) -> list[dict[st
     brought = [(x.entry_point, json.loads(json.dumps(x.kwargs, default=repr))) for x in ours]
     if recorded[: len(ours)] != brought:
         raise UserError("it is registered with other wrappers here than when it was recorded.")
-    for name in (name for name, arguments in recorded[len(ours) :] if arguments is None):
+    if name := next((name for name, given in recorded[len(ours) :] if given is None), None):
         raise UserError(
             f"the arguments of its wrapper {name} were not recorded.\nGive them in env.wrappers."
         )

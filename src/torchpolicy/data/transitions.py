@@ -1,41 +1,48 @@
-"""A dataset as rows for a replay."""
+"""A dataset as the columns of its steps."""
 
 import numpy as np
 
 from torchpolicy.data.dataset import Dataset
 from torchpolicy.errors import UserError
+from torchpolicy.spaces.columns import NEXT
 from torchpolicy.spaces.leaves import Arrays, Spaces
 from torchpolicy.spaces.masks import MASK, MaskLayout
-from torchpolicy.spaces.states import NEXT
 
 
-def transitions(dataset: Dataset, env: Spaces, needs_rewards: bool) -> Arrays:
-    _check(dataset, env, needs_rewards)
+def columns_of(dataset: Dataset, env: Spaces) -> Arrays:
+    """Where `known` is false, the file has no next observation, and the last one stands in."""
     starts, count = dataset.episode_start, len(dataset)
     ended = np.roll(starts, -1)
     rows = {f"obs{key}": array for key, array in dataset.observations.items()}
-    if env.masked:
+    if env.masked and dataset.masks is not None:
         rows[MASK] = MaskLayout(env.observation, env.action).flatten(dataset.masks, count)
     following = np.arange(count) + ~ended
     rows |= {NEXT + name: array[following] for name, array in rows.items()}
     for key, array in (dataset.final_observations or {}).items():
         rows[f"{NEXT}obs{key}"][ended] = array
     known = ~ended | (dataset.final_observations is not None)
-    unsure = ended & (dataset.terminated is None)  # of whether the episode terminated
     # With these the rows may be in any order. A row goes on only where the next one starts from it.
     for key, array in (dataset.next_observations or {}).items():
         ended = ended | (array != rows[f"{NEXT}obs{key}"]).reshape(count, -1).any(axis=1)
         rows[f"{NEXT}obs{key}"], known = array, np.ones(count, bool)
     terminated = np.zeros(count, bool) if dataset.terminated is None else dataset.terminated
     rows |= {f"action{key}": array for key, array in dataset.actions.items()}
-    rows |= {
-        "reward": np.zeros(count) if dataset.rewards is None else dataset.rewards,
+    return rows | {
+        "rewards": np.zeros(count, np.float32) if dataset.rewards is None else dataset.rewards,
         "terminated": terminated,
-        "ended": ended,
+        "truncated": ended & ~terminated,
         "episode_start": starts,
         "known": known,
     }
-    useful = terminated | (known & ~unsure)
+
+
+def transitions(dataset: Dataset, env: Spaces, needs_rewards: bool) -> Arrays:
+    """For a replay: only the steps whose outcome the file gives."""
+    _check(dataset, env, needs_rewards)
+    rows = columns_of(dataset, env)
+    ended = rows["terminated"] | rows["truncated"]
+    unsure = np.roll(dataset.episode_start, -1) & (dataset.terminated is None)  # how it ended
+    useful = rows["terminated"] | (rows["known"] & ~unsure)
     if not useful.any():
         raise UserError("no step of the dataset is followed by an observation. Add those.")
     follows = np.roll(useful & ~ended, 1)[useful]
@@ -47,7 +54,7 @@ def transitions(dataset: Dataset, env: Spaces, needs_rewards: bool) -> Arrays:
 def _check(dataset: Dataset, env: Spaces, needs_rewards: bool) -> None:
     if needs_rewards and dataset.rewards is None:
         raise UserError(
-            "the dataset has no rewards, which loss=dyna learns to predict.\n"
+            "the dataset has no rewards, which the dynamics model learns to predict.\n"
             "Add a rewards array, or use loss.predict_reward=false with loss.reward_function."
         )
     has_pairs = dataset.next_observations is not None and dataset.terminated is not None
@@ -59,7 +66,7 @@ def _check(dataset: Dataset, env: Spaces, needs_rewards: bool) -> None:
     if dataset.unclear_endings:
         raise UserError(
             f"the dataset's {dataset.unclear_endings} may mark time limits as well as "
-            "terminations, and loss=dyna must tell them apart.\n"
+            "terminations, and learning must tell them apart.\n"
             "Add a timeouts array, or name it terminals if it marks no time limit."
         )
     if env.masked and dataset.masks is None:

@@ -11,7 +11,8 @@ import numpy as np
 from torchpolicy.envs.reading import MisreadError, read_mask
 from torchpolicy.errors import UserError
 from torchpolicy.spaces.checks import Checker, Fault, first_non_finite
-from torchpolicy.spaces.leaves import Leaves, Spaces
+from torchpolicy.spaces.columns import INFO
+from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces
 from torchpolicy.spaces.masks import MASK, MaskLayout
 
 Endings = dict[int, dict[str, Any]]  # the last info of each row whose episode has just ended
@@ -34,6 +35,7 @@ class BatchedEnv(ABC):
 
     backend: str  # for result.json
     time_limit: int | None = None  # of an episode, if the env states one
+    clips_rewards = False  # it applies `env.reward_clip` itself
     borrowed = False  # then another batch closes its envs
     first_row = 0  # for messages: its place in a larger batch
 
@@ -44,6 +46,7 @@ class BatchedEnv(ABC):
         self.rewards = np.zeros(num_envs)
         self.terminated, self.truncated = np.zeros(num_envs, bool), np.zeros(num_envs, bool)
         self.final = self.obs.zeros(num_envs)
+        self.info: Arrays = {}  # the columns that `watch` has asked for
         self._episode_start = np.ones(num_envs, bool)
         self.frame = self.obs.zeros(num_envs) | {"episode_start": self._episode_start}
         if spaces.masked:
@@ -79,6 +82,15 @@ class BatchedEnv(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def watch(self, keys: list[str]) -> None:
+        """From now on, `info` holds these entries of each step's info, one number each."""
+        if keys and self.backend in ("tensor", "envpool"):
+            raise UserError(
+                f"info['{keys[0]}'] is needed, but {self.name} gives no info with the "
+                f"{self.backend} backend.\nUse env.backend=sync, with a Gymnasium env."
+            )
+        self.info = {INFO + key: np.zeros(self.num_envs, np.float32) for key in keys}
+
     def _snapshot(self) -> Any:
         """Plain data from which `_restore` may bring a new batch of these envs to this point."""
         return None
@@ -108,7 +120,7 @@ class BatchedEnv(ABC):
             raise self._unreadable(error.fault) from None
         self._returns += self.rewards
         self._flags_set = bool(endings)
-        if self._floats_suffice and not endings:  # the usual step: the quickest look at it
+        if self._floats_suffice and not endings and not self.info:  # the usual step
             for array in self._floats:
                 if not math.isfinite(array.dot(array)):
                     self.check()
@@ -131,6 +143,8 @@ class BatchedEnv(ABC):
                 fault = fault or (
                     first_non_finite(name, array) if array.dtype.kind == "f" else None
                 )
+        for name, array in self.info.items():
+            fault = fault or first_non_finite(name, array)
         if self._checks_masks and not fault:
             fault = self._mask_fault()
         if fault:
@@ -187,7 +201,7 @@ class BatchedEnv(ABC):
         }
 
     def load_state(self, state: dict[str, Any]) -> bool:
-        """Whether the episodes in progress came back exactly. If not, call `reset`."""
+        """Whether the episodes in progress came back exactly. If not, call `start_anew`."""
         usable = state["snapshot"] is not None and state.get("backend") in (None, self.backend)
         if not (self.may_replay and usable and self._restore(state["snapshot"])):
             return False
@@ -201,6 +215,16 @@ class BatchedEnv(ABC):
         self._steps = state["steps"]
         self._started[:], self._returns[:] = state["started"], state["returns"]
         return True
+
+    @property
+    def difference(self) -> str | None:
+        """What `load_state` left other than it was, though the episodes came back."""
+        return self.not_restored and f"{self.not_restored} did not come back to its saved value"
+
+    def start_anew(self, rng: np.random.Generator) -> str:
+        """For a resume that is not exact. Returns the reason."""
+        self.reset(rng.integers(2**31, size=self.num_envs).tolist())
+        return f"{self.name} could not be brought back to where it was, and starts new episodes"
 
 
 def may_give_masks(observation_space: Any, action_space: Any, use_masks: bool) -> bool:

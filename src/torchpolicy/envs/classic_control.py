@@ -153,7 +153,7 @@ def _wrapped(angle: Tensor) -> Tensor:
     return angle - 2 * math.pi * (angle / (2 * math.pi)).round()
 
 
-TWINS: dict[Any, type[TensorEnv]] = {
-    twin.original: twin
-    for twin in (CartPole, Pendulum, Acrobot, MountainCar, MountainCarContinuous)
+TENSOR_VERSIONS: dict[Any, type[TensorEnv]] = {
+    kind.original: kind
+    for kind in (CartPole, Pendulum, Acrobot, MountainCar, MountainCarContinuous)
 }

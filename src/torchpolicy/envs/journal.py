@@ -21,11 +21,11 @@ LONGEST = 200_000  # an episode that lasts longer is not replayed
 
 class Journal:
     def __init__(
-        self, actions: Leaves, envs: list[gymnasium.Env], dear_steps: bool, is_whole: bool = True
+        self, actions: Leaves, envs: list[gymnasium.Env], costly_steps: bool, is_whole: bool = True
     ) -> None:
-        """With `dear_steps`, only the episode in progress is ever replayed."""
+        """With `costly_steps`, only the episode in progress is ever replayed."""
         self.is_whole = is_whole  # a replay repeats all that the envs have been through
-        self._span = 1 if dear_steps else SPAN
+        self._span = 1 if costly_steps else SPAN
         self._leaves, self._envs = list(actions.values()), envs
         self._bytes = [bytearray() for _ in self._leaves]  # [steps, envs, *shape] of each leaf
         self._first = self._now = 0  # the steps that those bytes cover

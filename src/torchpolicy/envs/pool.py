@@ -12,7 +12,7 @@ from torchpolicy.envs.base import BatchedEnv, Endings
 from torchpolicy.envs.factory import arguments_of
 from torchpolicy.envs.reading import is_stock
 from torchpolicy.errors import UserError, missing_extra
-from torchpolicy.processes import allotted_cores
+from torchpolicy.processes.children import allotted_cores
 from torchpolicy.spaces.leaves import Spaces
 
 NO_LIMIT = 2**31 - 1
@@ -64,9 +64,9 @@ def pool_arguments(spec: EnvSpec, config: EnvConfig) -> dict[str, Any]:
         )
     else:
         arguments["max_episode_steps"] = NO_LIMIT if limit in (None, -1) else limit
-    for name in arguments.keys() - known:
+    if names := sorted(arguments.keys() - known):
         raise UserError(
-            f"envpool's {task} has no setting {name}.\nRemove it, or env.backend=envpool."
+            f"envpool's {task} has no setting {names[0]}.\nRemove it, or env.backend=envpool."
         )
     return {"task_id": task, **arguments}
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from torchpolicy.errors import UserError
 from torchpolicy.spaces.checks import Fault, UnreadableError, exactly
+from torchpolicy.spaces.columns import INFO
 from torchpolicy.spaces.leaves import Arrays, Leaves
 from torchpolicy.spaces.masks import MASK, MaskLayout
 
@@ -77,6 +78,13 @@ def read_observations(
         read_column(arrays[name], rows, column, name)
 
 
+def read_info(columns: Arrays, row: int, info: Mapping[str, Any]) -> None:
+    for name, array in columns.items():
+        if (key := name.removeprefix(INFO)) not in info:
+            raise MisreadError(name, row, f"it is missing.\nGive info['{key}'] on every step.")
+        array[row] = read(info[key], (), array.dtype, name, row)
+
+
 def read_mask(layout: MaskLayout, mask: Any, row: int) -> np.ndarray:
     try:
         return layout.flatten(mask)
@@ -104,7 +112,9 @@ def explain_old_api(error: Exception, env: Any, method: str) -> None:
         raise _wrong_info(env, method) from None
     if by_a_wrapper and "unpack" in str(error):
         raise _wrong_return(env, method) from None
-    for layer in layers(env) if method == "reset" and "keyword argument" in str(error) else ():
+    if method != "reset" or "keyword argument" not in str(error):
+        return
+    for layer in layers(env):
         try:
             inspect.signature(layer.reset).bind(seed=None, options=None)
         except TypeError:

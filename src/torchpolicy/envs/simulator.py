@@ -11,6 +11,7 @@ from torchpolicy.devices import moved
 from torchpolicy.envs.base import may_give_masks
 from torchpolicy.envs.tensor_env import TensorEnv
 from torchpolicy.errors import UserError
+from torchpolicy.spaces.columns import NEXT
 from torchpolicy.spaces.distributions import torch_dtype
 from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces, Tensors, as_tensors
 from torchpolicy.spaces.masks import MASK, MaskLayout
@@ -23,7 +24,7 @@ class Simulator(nn.Module):
     """Takes `env_state...`, `age`, `total_reward`, the actions, and what `draw` gave.
 
     Returns the first three for the next step, the frame to act on, `rewards`, `terminated`,
-    `truncated`, and as `final.NAME` the observation, age and total reward before any reset.
+    `truncated`, `next_obs...`, and as `final.NAME` the age and total reward before any reset.
     `misfit.NAME` flags the rows where whole numbers did not fit NAME's narrower type.
     """
 
@@ -102,7 +103,8 @@ class Simulator(nn.Module):
         state = _nested(STATE, reached)
         truncated = self._like("truncated", self.env.truncated(state, age), age.shape, torch.bool)
         ended, total = terminated | truncated, inputs["total_reward"] + reward
-        final = self._observe(state, len(age)) | {"age": age, "total_reward": total}
+        final = {NEXT + name: value for name, value in self._observe(state, len(age)).items()}
+        final |= {FINAL + "age": age, FINAL + "total_reward": total}
         following = {
             name: torch.where(ended.view(-1, *[1] * (start.ndim - 1)), start, reached[name])
             for name, start in starts.items()
@@ -111,7 +113,7 @@ class Simulator(nn.Module):
             **following,
             **self._frame(following),
             **self._misfits,
-            **{FINAL + name: value for name, value in final.items()},
+            **final,
             "age": torch.where(ended, 0, age),
             "total_reward": torch.where(ended, 0.0, total),
             "episode_start": ended,
@@ -154,7 +156,7 @@ class Simulator(nn.Module):
                 f"For these {shape[0]} envs, return a tensor of shape {tuple(shape)}."
             )
         if value.is_floating_point() and not dtype.is_floating_point:
-            other = ", or start it as floats in reset" * what.startswith("state")
+            other = ", or start it as floats in reset" if what.startswith("state") else ""
             raise UserError(
                 f"{self.name} returned floats as its {what}, which has the type {dtype}.\n"
                 f"Return that type{other}."

@@ -16,7 +16,7 @@ from torchpolicy.config.schema import EnvConfig
 from torchpolicy.config.targets import locate
 from torchpolicy.devices import CPU
 from torchpolicy.envs.base import BatchedEnv
-from torchpolicy.envs.classic_control import TWINS
+from torchpolicy.envs.classic_control import TENSOR_VERSIONS
 from torchpolicy.envs.comparison import differ
 from torchpolicy.envs.factory import EnvFactory, from_spec, is_tensor_env, look_up
 from torchpolicy.envs.pool import PoolEnvs, pool_arguments
@@ -27,7 +27,7 @@ from torchpolicy.envs.tensor import TensorEnvs
 from torchpolicy.envs.tensor_env import TensorEnv
 from torchpolicy.envs.vector import VectorEnvs
 from torchpolicy.errors import UserError
-from torchpolicy.fastpath import Mode
+from torchpolicy.fastpath import Modes
 from torchpolicy.seeding import own_global_streams
 
 log = logging.getLogger(__name__)
@@ -41,10 +41,12 @@ class EnvSource:
         self,
         config: EnvConfig,
         make: Callable[[], Any] | None = None,
-        dear_steps: bool = False,
-        compile: bool | str = "auto",
+        costly_steps: bool = False,
+        modes: Modes = Modes(),  # noqa: B008 - frozen
+        needs_info: bool = False,
     ) -> None:
-        self.config, self._dear_steps, self._compile = config, dear_steps, compile
+        self.config, self._costly_steps, self._modes = config, costly_steps, modes
+        self._needs_info = needs_info or bool(config.log_info)
         if make is None and config.id is None:
             raise UserError(
                 "this run's env came from Python, so it has no id.\n"
@@ -97,7 +99,7 @@ class EnvSource:
         if config.backend == "async":
             seeds = [seed_of(row) for row in range(count)]
             env = SubprocessEnvs(
-                name, self.factory, seeds, config.action_masks, config.log_info, self._dear_steps
+                name, self.factory, seeds, config.action_masks, config.log_info, self._costly_steps
             )
         elif isinstance(
             first := self._new() if self.training_env is None else self.training_env, TensorEnv
@@ -112,7 +114,7 @@ class EnvSource:
             envs = [first, *(self._new() for _ in range(count - 1))]
             name = config.id or type(first.unwrapped).__name__
             seeds = [seed_of(row) for row in range(count)]
-            env = SyncEnvs(name, envs, seeds, config.action_masks, self._dear_steps)
+            env = SyncEnvs(name, envs, seeds, config.action_masks, self._costly_steps)
         env.borrowed = self.training_env is not None
         env.may_replay = config.replay_on_resume
         env.check()
@@ -130,31 +132,31 @@ class EnvSource:
             self._made[id(env.unwrapped)] = env.unwrapped
         return env
 
-    def stand_in(self, count: int) -> str | None:
+    def fast_backend(self, count: int) -> str | None:
         """The backend that trains in place of the env itself, if one does."""
         config = self.config
         if config.backend in ("tensor", "envpool"):
             return config.backend
-        # A twin gives no `info`, and DYNA takes its real steps from Python.
-        possible = config.backend == "auto" and not (self._dear_steps or config.log_info)
-        twin = self._twin() if possible else None
-        pays = twin is not None and count >= twin.pays_from
-        return "tensor" if pays and not self._twin_differs else None
+        # A tensor version gives no `info`, and costly steps are taken in the env itself.
+        possible = config.backend == "auto" and not (self._costly_steps or self._needs_info)
+        version = self._tensor_version() if possible else None
+        pays = version is not None and count >= version.pays_from
+        return "tensor" if pays and not self._version_differs else None
 
     @cached_property
-    def _twin_differs(self) -> bool:
+    def _version_differs(self) -> bool:
         with own_global_streams(0, CPU), closing(self.factory()) as original:
-            if different := differ(original, self._make_twin()):
+            if different := differ(original, self._make_tensor_version()):
                 log.info("%s steps unlike its tensor version, which is not used.", self.config.id)
         return different
 
-    def _make_twin(self) -> Any:
-        spec = replace(self._spec, entry_point=self._twin())  # type: ignore[type-var]
+    def _make_tensor_version(self) -> Any:
+        spec = replace(self._spec, entry_point=self._tensor_version())  # type: ignore[type-var]
         assert spec is not None
         return EnvFactory(self.factory.name, from_spec(spec, self.config.arguments))()
 
     def open_for_training(self, count: int, seed_of: Seeds) -> BatchedEnv:
-        name, backend = self.factory.name, self.stand_in(count)
+        name, backend = self.factory.name, self.fast_backend(count)
         if backend is None:
             return self.open(count, seed_of)
         original = self.open(1, seed_of)
@@ -163,11 +165,15 @@ class EnvSource:
             if self._spec is None:
                 raise UserError("env.backend=envpool needs an env.id. Remove it, or env=.")
             seeds = [seed_of(row) for row in range(count)]
-            return PoolEnvs(name, pool_arguments(self._spec, self.config), original.spaces, seeds)
+            pool = PoolEnvs(name, pool_arguments(self._spec, self.config), original.spaces, seeds)
+            self.batches.append(pool)
+            return pool
         make: Callable[[], Any] = self.factory
-        if (twin := self._twin()) is not None:
-            make = self._make_twin
-            if twin in TWINS.values() and self._twin_differs:  # a user's may differ on purpose
+        if (version := self._tensor_version()) is not None:
+            make = self._make_tensor_version
+            if (
+                version in TENSOR_VERSIONS.values() and self._version_differs
+            ):  # a user's may differ on purpose
                 raise UserError(f"{name} has been changed.\nRemove env.backend=tensor.")
         elif not isinstance(original, TensorEnvs):
             raise UserError(
@@ -178,18 +184,18 @@ class EnvSource:
         env = self._batch_of(make(), count, seed_of)
         if env.spaces != original.spaces or list(env.obs) != list(original.obs):
             raise UserError(
-                f"{name} has {original.spaces}, but its tensor twin has {env.spaces}.\n"
+                f"{name} has {original.spaces}, but its tensor version has {env.spaces}.\n"
                 "Make them the same."
             )
         return env
 
-    def _twin(self) -> type[TensorEnv] | None:
+    def _tensor_version(self) -> type[TensorEnv] | None:
         """Only of that very class, unwrapped: a subclass or a wrapper may have other dynamics."""
         spec, config = self._spec, self.config
         if spec is None or config.wrappers or spec.additional_wrappers:
             return None
         own = getattr(spec.entry_point, "__dict__", {})
-        kind: Any = TWINS.get(spec.entry_point) or own.get("tensor_twin")
+        kind: Any = TENSOR_VERSIONS.get(spec.entry_point) or own.get("tensor_twin")
         if kind is not None and not is_tensor_env(kind):
             raise UserError(f"{spec.id}'s tensor_twin must be a subclass of torchpolicy.TensorEnv.")
         arguments = (spec.kwargs | config.kwargs).keys() - {"max_episode_steps"}
@@ -203,10 +209,7 @@ class EnvSource:
         name = self.config.id or type(env).__name__
         if self.config.log_info:
             raise UserError(f"{name} in tensors gives no info. Remove env.log_info.")
-        # No check can see a Python counter that has stopped, so a user's env is traced on request.
-        traced = type(env) in TWINS.values() if self._compile == "auto" else self._compile
-        mode = Mode.COMPILE if traced else Mode.EAGER
-        batch = TensorEnvs(name, env, count, self.config.action_masks, mode)
+        batch = TensorEnvs(name, env, count, self.config.action_masks, self._modes)
         batch.reset([seed_of(0)])
         self.batches.append(batch)
         return batch

@@ -11,7 +11,7 @@ import numpy as np
 from torchpolicy.envs.base import BatchedEnv, Endings
 from torchpolicy.envs.sync import SyncEnvs
 from torchpolicy.errors import UserError
-from torchpolicy.processes import Child
+from torchpolicy.processes.children import Child
 from torchpolicy.seeding import seed_globals
 from torchpolicy.spaces.masks import MASK
 
@@ -28,14 +28,14 @@ class SubprocessEnvs(BatchedEnv):
         seeds: Sequence[int],
         use_masks: bool,
         info_keys: list[str],
-        dear_steps: bool,
+        costly_steps: bool,
     ) -> None:
         if len(seeds) > MAX_PROCESSES:
             raise UserError(f"env.backend=async allows env.num_envs up to {MAX_PROCESSES}.")
         self._children: list[Child] = []
         try:
             for row, seed in enumerate(seeds):
-                serve = partial(_serve, name, make, row, seed, use_masks, info_keys, dear_steps)
+                serve = partial(_serve, name, make, row, seed, use_masks, info_keys, costly_steps)
                 self._children.append(Child(f"the process of {name} (env {row})", serve))
             (spaces, self.time_limit), *_ = [child.receive() for child in self._children]
             super().__init__(name, spaces, len(seeds), use_masks)
@@ -52,12 +52,12 @@ class SubprocessEnvs(BatchedEnv):
         return results
 
     def _receive(self, rows: Iterable[int]) -> list[Any]:
-        results = []
+        results, columns = [], self.frame | self.info
         for row in rows:
             self.waiting_for = row
             result, frame, self.rewards[row], ending = self._children[row].receive()
             for name, value in frame.items():
-                self.frame[name][row] = value
+                columns[name][row] = value
             if ending is not None:
                 self.terminated[row], self.truncated[row], final = ending
                 for name, value in final.items():
@@ -72,6 +72,10 @@ class SubprocessEnvs(BatchedEnv):
         arguments = {row: ([array[row : row + 1] for array in actions],) for row in self.active}
         results = zip(self.active, self._call("step", dict(arguments)), strict=True)
         return {row: info for row, info in results if info is not None}
+
+    def watch(self, keys: list[str]) -> None:
+        super().watch(keys)
+        self._call("watch", dict.fromkeys(self.active, (keys,)))
 
     def _snapshot(self) -> Any:
         snapshots = self._call("_snapshot", dict.fromkeys(self.active, ()))
@@ -97,7 +101,7 @@ def _serve(
     seed: int,
     use_masks: bool,
     info_keys: list[str],
-    dear_steps: bool,
+    costly_steps: bool,
     connection: Connection,
 ) -> None:
     seed_globals(seed)
@@ -105,7 +109,7 @@ def _serve(
         raise UserError(
             "env.backend=async needs single envs, not a vector or tensor env. Remove it."
         )
-    env = SyncEnvs(name, [single], [seed], use_masks, dear_steps, first_row=row)
+    env = SyncEnvs(name, [single], [seed], use_masks, costly_steps, first_row=row)
     shown = [key for key in env.frame if key in env.obs or key == MASK]
     try:
         connection.send((env.spaces, env.time_limit))
@@ -118,7 +122,9 @@ def _serve(
             elif method == "step":
                 result = {key: result[0].info[key] for key in info_keys if key in result[0].info}
                 ending = (env.terminated.item(), env.truncated.item(), env.final)
-            frame = {key: env.frame[key][0] for key in shown}
+            frame = {key: env.frame[key][0] for key in shown} | {
+                k: x[0] for k, x in env.info.items()
+            }
             connection.send((result, frame, env.rewards.item(), ending))
             method, arguments = connection.recv()
             result = getattr(env, method)(*arguments)

@@ -27,10 +27,10 @@ class SyncEnvs(BatchedEnv):
         envs: list[gymnasium.Env],
         seeds: Sequence[int],
         use_masks: bool,
-        dear_steps: bool = False,
+        costly_steps: bool = False,
         first_row: int = 0,
     ) -> None:
-        self.envs, self._dear_steps, self.first_row = envs, dear_steps, first_row
+        self.envs, self._costly_steps, self.first_row = envs, costly_steps, first_row
         # For a lone env that evaluation borrows: called after an episode, before the next reset.
         self.between_episodes: Callable[[], bool] | None = None
         self._seed = seeds[0]
@@ -49,14 +49,14 @@ class SyncEnvs(BatchedEnv):
         super().__init__(name, spaces, len(envs), use_masks)
         limits = [x for x in layers(first) if isinstance(x, gymnasium.wrappers.TimeLimit)]
         self.time_limit = min((each._max_episode_steps for each in limits), default=None)
-        self._journal = Journal(self.actions, envs, dear_steps)
+        self._journal = Journal(self.actions, envs, costly_steps)
         self._only_leaf = self.frame.get("obs")
         with self.naming_faults():
             for row, (obs, info) in enumerate(starts):
                 self._show(row, obs, info)
 
     def _reset(self, seeds: Sequence[int]) -> None:
-        self._journal = Journal(self.actions, self.envs, self._dear_steps, is_whole=False)
+        self._journal = Journal(self.actions, self.envs, self._costly_steps, is_whole=False)
         for row, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
             self.waiting_for = row
             seed_globals(seed)  # for an env that draws its start from those
@@ -64,7 +64,7 @@ class SyncEnvs(BatchedEnv):
 
     def _step(self, actions: list[np.ndarray]) -> Endings:
         self._journal.record(actions)
-        envs, active, masked = self.envs, self.active, self.spaces.masked
+        envs, active, masked, watched = self.envs, self.active, self.spaces.masked, self.info
         each, observations, rewards = self._unbatch(actions), [], []
         endings: Endings = {}
         for row in active:
@@ -83,6 +83,8 @@ class SyncEnvs(BatchedEnv):
                 obs, reward, terminated, truncated, info = reading.unpacked(
                     result, envs[row], "step"
                 )
+            if watched:
+                reading.read_info(watched, row, info)
             goes_on = terminated is truncated and (truncated is False or truncated is _FALSE)
             if not goes_on and self._ends(row, terminated, truncated):
                 # Before the reset, since the env may reuse any of them.
@@ -172,8 +174,9 @@ class SyncEnvs(BatchedEnv):
         return self._journal.agrees_with(snapshot)
 
     def close(self) -> None:
-        for env in [] if self.borrowed else self.envs:
-            env.close()
+        if not self.borrowed:
+            for env in self.envs:
+                env.close()
 
 
 def _reset(env: gymnasium.Env, **arguments: Any) -> Sequence[Any]:

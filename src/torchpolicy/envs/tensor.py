@@ -12,8 +12,10 @@ from torchpolicy.envs.base import BatchedEnv, Endings
 from torchpolicy.envs.reading import MisreadError
 from torchpolicy.envs.simulator import FINAL, MISFIT, Simulator
 from torchpolicy.envs.tensor_env import TensorEnv
-from torchpolicy.fastpath import Mode, Program
+from torchpolicy.fastpath import Mode, Modes, Program
+from torchpolicy.fastpath.tracing import is_our_own
 from torchpolicy.fingerprints import fingerprints, first_change
+from torchpolicy.spaces.columns import NEXT
 from torchpolicy.spaces.leaves import Arrays, Tensors, as_tensors, nearest_zero
 
 
@@ -23,9 +25,14 @@ class TensorEnvs(BatchedEnv):
 
     backend = "tensor"
 
-    def __init__(self, name: str, env: TensorEnv, count: int, use_masks: bool, mode: Mode) -> None:
-        """`mode` is the fastest that the env's code allows. Call `reset` next."""
-        self.simulator, self.mode = Simulator(env, name, use_masks, mode > Mode.EAGER), mode
+    def __init__(
+        self, name: str, env: TensorEnv, count: int, use_masks: bool, modes: Modes
+    ) -> None:
+        """Call `reset` next."""
+        # No check can see a Python counter that has stopped, so a user's env is traced on request.
+        self.is_users = not is_our_own(env.step, env)
+        self._mode = modes.of(self.is_users, hot=False)
+        self.simulator = Simulator(env, name, use_masks, self._mode > Mode.EAGER)
         super().__init__(name, self.simulator.spaces, count, use_masks)
         self.rng, self.time_limit = np.random.default_rng(0), env.max_episode_steps
         self._states = self.simulator.first_states(self.rng, count)
@@ -51,8 +58,7 @@ class TensorEnvs(BatchedEnv):
             copies = {name: tensor.clone() for name, tensor in inputs.items()}  # it may change them
             return self.simulator(moved(copies, self.simulator.device))
 
-        mode = min(self.mode, Mode.REPLAY)
-        return given, Program(step, self.simulator, as_tensors(self.carried | given), mode)
+        return given, Program(step, self.simulator, as_tensors(self.carried | given), self._mode)
 
     def _step(self, actions: list[np.ndarray]) -> Endings:
         given, program = self._stepper
@@ -67,7 +73,7 @@ class TensorEnvs(BatchedEnv):
 
     def _outcome(self) -> Arrays:
         flags = {"terminated": self.terminated, "truncated": self.truncated}
-        return {"rewards": self.rewards, **flags, **{FINAL + k: x for k, x in self.final.items()}}
+        return {"rewards": self.rewards, **flags, **{NEXT + k: x for k, x in self.final.items()}}
 
     def check_steps(self, steps: Tensors) -> None:
         """Takes [T, N] of the simulator's outputs, and finds what `step` would have found."""

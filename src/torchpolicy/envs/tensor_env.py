@@ -21,7 +21,7 @@ class TensorEnv(nn.Module):
     action_space: spaces.Space
     max_episode_steps: int | None = None
     float_type: type | None = np.float32  # of states and noise; None keeps each array's own
-    pays_from = 8  # with fewer envs, `env.backend=auto` keeps to the Gymnasium env whose twin it is
+    pays_from = 8  # with fewer envs, `env.backend=auto` keeps to the Gymnasium original
 
     def __init__(self) -> None:  # so that its signature takes no arguments, unlike a module's
         super().__init__()

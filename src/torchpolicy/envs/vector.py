@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from torchpolicy.envs.base import BatchedEnv, Endings, may_give_masks
-from torchpolicy.envs.reading import read_column, read_mask, read_observations, unpacked
+from torchpolicy.envs.reading import read_column, read_info, read_mask, read_observations, unpacked
 from torchpolicy.errors import UserError
 from torchpolicy.spaces.leaves import Spaces
 from torchpolicy.spaces.masks import MASK
@@ -79,6 +79,10 @@ class VectorEnvs(BatchedEnv):
         read_column(self.truncated, self._rows, truncated, "truncated")
         ended = self.terminated | self.truncated
         self._show(self._rows, obs, info)
+        if self.info:
+            for row in self._rows:
+                own = info.get("final_info", info) if ended[row] else info
+                read_info(self.info, row, _entries_of(own, row))
         if not ended.any():
             return {}
         rows = np.flatnonzero(ended).tolist()
@@ -89,18 +93,15 @@ class VectorEnvs(BatchedEnv):
             for name, array in self.final.items():
                 array[rows] = self.frame[name][rows]
             self._show(rows, *self.env.reset(options={"reset_mask": ended.copy()}))
-        columns = {k: v for k, v in info.items() if isinstance(v, np.ndarray) and v.ndim}
-        return {
-            row: {k: v[row] for k, v in columns.items() if info.get(f"_{k}", ended)[row]}
-            for row in rows
-        }
+        return {row: _entries_of(info, row) for row in rows}
 
     def _show(self, rows: Sequence[int], obs: Any, info: dict[str, Any]) -> None:
         """`obs` has every row, but only these are new."""
         shown = self.frame if len(rows) == self.num_envs else self.obs.zeros(self.num_envs)
         read_observations(shown, self.obs, self._rows, obs, batched=True)
-        for name in self.obs if shown is not self.frame else ():
-            self.frame[name][rows] = shown[name][rows]
+        if shown is not self.frame:
+            for name, array in shown.items():
+                self.frame[name][rows] = array[rows]
         if not self.spaces.masked:
             return
         if self._mask_in_info or self._members is None:
@@ -113,6 +114,11 @@ class VectorEnvs(BatchedEnv):
     def close(self) -> None:
         if not self.borrowed:
             self.env.close()
+
+
+def _entries_of(info: dict[str, Any], row: int) -> dict[str, Any]:
+    columns = {k: v for k, v in info.items() if isinstance(v, np.ndarray) and v.ndim}
+    return {k: v[row] for k, v in columns.items() if f"_{k}" not in info or info[f"_{k}"][row]}
 
 
 def _row_of(batched: Any, row: int) -> Any:

@@ -1,6 +1,7 @@
 """Runs ordinary torch functions without Python's and autograd's cost for each operation."""
 
-from torchpolicy.fastpath.program import Mode, Program
+from torchpolicy.fastpath.modes import Mode, Modes
+from torchpolicy.fastpath.program import Program
 from torchpolicy.fastpath.repeated import Repeated
 
-__all__ = ["Mode", "Program", "Repeated"]
+__all__ = ["Mode", "Modes", "Program", "Repeated"]

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from torchpolicy.runs.files import write_atomically
+from torchpolicy.files import write_atomically
 
 Entry = Callable[[list[Any]], object]  # takes handles of tensors
 _ENTRY = "inductor_entry_cpp"

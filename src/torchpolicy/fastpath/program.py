@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from enum import IntEnum
 from itertools import chain
 
 import torch
@@ -13,6 +12,7 @@ from torchpolicy.errors import first_line
 from torchpolicy.fastpath import inductor
 from torchpolicy.fastpath.agreement import agree, undone
 from torchpolicy.fastpath.cuda_graph import capture
+from torchpolicy.fastpath.modes import Mode
 from torchpolicy.fastpath.replay import fits, replay
 from torchpolicy.fastpath.rewrites import rewrites
 from torchpolicy.fastpath.tracing import Function, Trace, is_our_own, python_state, trace
@@ -24,12 +24,6 @@ log = logging.getLogger(__name__)
 # The most runs between two checks against eager mode. Users' code may read a global that changes.
 LONGEST_UNCHECKED, LONGEST_UNCHECKED_FOR_USERS = 65_536, 256
 SMALL_BYTES = 2**20
-
-
-class Mode(IntEnum):
-    EAGER = 0
-    REPLAY = 1
-    COMPILE = 2
 
 
 class Program:
@@ -65,7 +59,7 @@ class Program:
         self._unchecked, self._interval = 0, 1
         is_own = is_our_own(function, module)
         self._longest = LONGEST_UNCHECKED if is_own else LONGEST_UNCHECKED_FOR_USERS
-        self._growth = 16 if is_own else 4
+        self._growth = 256 if is_own else 4
 
         # Trial runs must leave statistics and random streams alone, or resuming would differ.
         saved = {name: buffer.clone() for name, buffer in module.named_buffers()}

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from torchpolicy.devices import CPU
-from torchpolicy.fastpath.program import Mode, Program
+from torchpolicy.fastpath.modes import Mode
+from torchpolicy.fastpath.program import Program
 from torchpolicy.fastpath.tracing import Function, hook_tables
 from torchpolicy.spaces.leaves import Arrays
 
@@ -27,9 +28,11 @@ class Repeated:
     """A shape that keeps coming gets a `Program`, whose results are those of the calls before."""
 
     MAX_SHAPES = 8
+    CALLS_BEFORE_TRACING = 100  # a few calls should not pay the second that tracing takes
 
-    def __init__(self, function: Function, module: nn.Module, mode: Mode, patience: int) -> None:
-        self._function, self._module, self._mode, self._patience = function, module, mode, patience
+    def __init__(self, function: Function, module: nn.Module, mode: Mode) -> None:
+        self._function, self._module, self._mode = function, module, mode
+        self._patience = 0 if mode == Mode.COMPILE else self.CALLS_BEFORE_TRACING
         self._seen: OrderedDict[object, _Seen] = OrderedDict()
         self._layout = _Layout(module)
 

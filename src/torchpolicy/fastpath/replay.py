@@ -91,7 +91,8 @@ def _sharing_memory(calls: list[Call], outputs: list[Tensor]) -> Iterator[Call]:
             if first in homes and alike and homes[first].nbytes() == result.nbytes:
                 spare[result.nbytes].append(homes[first])
                 last_use[first] = -1
-        for tensor in tensors(result) if not mutates(op) else ():
+        fresh = [] if mutates(op) else tensors(result)
+        for tensor in fresh:
             own = tensor.untyped_storage()
             shares = tensor.dtype == torch.float32 and own.nbytes() >= LARGE_BYTES
             if shares and own.data_ptr() not in kept | storages((args, kwargs)):

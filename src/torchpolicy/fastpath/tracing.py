@@ -46,13 +46,14 @@ def trace(function: Function, module: nn.Module, inputs: Tensors, rewrites: Rewr
     on_host = all(tensor.device.type == "cpu" for tensor in inputs.values())
     if on_host and is_our_own(function, module):
         return _pruned(*record(lambda: _results(function(inputs)), rewrites))
-    return _pruned(*_trace_warily(function, module, inputs, rewrites))
+    return _pruned(*_trace_with_fake_tensors(function, module, inputs, rewrites))
 
 
-def is_our_own(function: Function, module: nn.Module) -> bool:
+def is_our_own(function: object, module: nn.Module) -> bool:
     """A function or module that calls a user's function says so by `calls_users_code`."""
     homes = (type(each).__module__ for each in module.modules())
-    marked = any(getattr(x, "calls_users_code", False) for x in (function, *module.modules()))
+    parts = getattr(function, "func", function), *module.modules()  # through a partial
+    marked = any(getattr(part, "calls_users_code", False) for part in parts)
     return not marked and all(home.startswith(("torch.nn.", "torchpolicy.")) for home in homes)
 
 
@@ -78,7 +79,7 @@ def _results(outputs: Tensors) -> list[Tensor]:
     return [output.detach().contiguous() for output in outputs.values()]
 
 
-def _trace_warily(
+def _trace_with_fake_tensors(
     function: Function, module: nn.Module, inputs: Tensors, rewrites: Rewrites
 ) -> tuple[fx.GraphModule, list[Tensor]]:
     from torch.fx.experimental.proxy_tensor import make_fx

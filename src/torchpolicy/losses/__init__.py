@@ -2,6 +2,7 @@
 
 from torchpolicy.losses.advantages import gae
 from torchpolicy.losses.cloning import behaviour_cloning
-from torchpolicy.losses.policy_gradient import Output, actor_critic, ppo
+from torchpolicy.losses.interface import Output, needs
+from torchpolicy.losses.policy_gradient import actor_critic, ppo
 
-__all__ = ["Output", "actor_critic", "behaviour_cloning", "gae", "ppo"]
+__all__ = ["Output", "actor_critic", "behaviour_cloning", "gae", "needs", "ppo"]

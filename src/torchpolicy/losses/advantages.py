@@ -18,7 +18,7 @@ def gae(
     `values` is [T + 1, N] and the rest [T, N]. Where a time limit cut an episode, the next row of
     `values` belongs to a new one, so `final_values`, the value of the last observation, stands in.
     """
-    following = torch.where(truncated, final_values, values[1:]) * ~terminated
+    following = bootstrap_values(values, final_values, terminated, truncated)
     advantages = rewards - values[:-1] + gamma * following
     decay = (~(terminated | truncated)).to(rewards.dtype) * (gamma * gae_lambda)
     # A[t] += decay[t] * A[t + 1], in log2(T) passes: each doubles the steps that a row has summed.
@@ -29,6 +29,13 @@ def gae(
         decay = torch.cat([decay[:-span] * decay[span:], decay[-span:]])
         span *= 2
     return advantages
+
+
+def bootstrap_values(
+    values: Tensor, final_values: Tensor, terminated: Tensor, truncated: Tensor
+) -> Tensor:
+    """The value of each step's next observation, [T, N], which is 0 after a termination."""
+    return torch.where(truncated, final_values, values[1:]) * ~terminated
 
 
 def standardize(advantages: Tensor) -> Tensor:

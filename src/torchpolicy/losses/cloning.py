@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from torchpolicy.losses.policy_gradient import Batch, Loss, Output
+from torchpolicy.losses.interface import Batch, Loss, Output
 
 
 def behaviour_cloning(output: Output, batch: Batch, *, entropy_coeff: Tensor) -> Loss:
     """The mean negative log-likelihood of the demonstrated actions (Pomerleau 1991)."""
-    surprise, entropy = -output.logp.mean(), output.entropy.mean()
-    return surprise - entropy_coeff * entropy, {"loss/policy": surprise, "loss/entropy": entropy}
+    nll, entropy = -output.logp.mean(), output.entropy.mean()
+    return nll - entropy_coeff * entropy, {"loss/policy": nll, "loss/entropy": entropy}

@@ -21,6 +21,6 @@ def gaussian_likelihood(error: Tensor, log_std: Tensor) -> Tensor:
     Its gradients are scaled by the deviation (Seitzer et al. 2022, with beta = 0.5). That leaves
     the optimum where it is, but keeps the model from giving up on the rows that it finds hard.
     """
-    surprise = 0.5 * (error * (-log_std).exp()).square() + log_std
-    scaled = surprise * log_std.detach().exp()
-    return (scaled + (surprise - scaled).detach()).sum(-1)
+    nll = 0.5 * (error * (-log_std).exp()).square() + log_std
+    scaled = nll * log_std.detach().exp()
+    return (scaled + (nll - scaled).detach()).sum(-1)

@@ -3,24 +3,11 @@
 `batch["returns"]`, `batch["advantages"]` and `output.value` are in the critic's normalised units.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from torchpolicy.losses.advantages import standardize
-
-Batch = dict[str, Tensor]
-Loss = tuple[Tensor, dict[str, Tensor]]  # the scalar to minimise, and statistics by tag
-
-
-class Output(NamedTuple):
-    """What the current weights make of a batch."""
-
-    logp: Tensor  # of the batch's actions
-    entropy: Tensor
-    value: Tensor
-    logits: Tensor  # the model's outputs after masking, [B, num_outputs]
+from torchpolicy.losses.interface import Batch, Loss, Output
 
 
 def actor_critic(

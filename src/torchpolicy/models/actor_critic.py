@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torchpolicy.config.schema import ModelConfig
 from torchpolicy.models.base import Model
 from torchpolicy.models.layers import cnn, mlp
+from torchpolicy.spaces.columns import matching
 
 
 class ActorCritic(Model):
@@ -27,7 +29,11 @@ class ActorCritic(Model):
         shapes: list[Any] = [box.shape for box in boxes]
         encoders = [cnn(*shape) if shape[1:] else (nn.Identity(), shape[0]) for shape in shapes]
         self.encoders = nn.ModuleList(encoder for encoder, _ in encoders)
-        size = sum(size for _, size in encoders)
+        names = [*space] if isinstance(space, spaces.Dict) else ["obs"]
+        self._is_private = [name in matching(names, config.critic_only) for name in names]
+        # The critic's own features come last, and bypass the recurrent core.
+        self._private = sum(x[1] for x, own in zip(encoders, self._is_private, strict=True) if own)
+        size = sum(size for _, size in encoders) - self._private
         if config.core is not None:
             cell, states = (nn.LSTMCell, 2) if config.core == "lstm" else (nn.GRUCell, 1)
             self.core = cell(size, config.core_size)
@@ -37,19 +43,29 @@ class ActorCritic(Model):
             self.state_sizes = (size,) * states
         # A small last layer starts the policy near uniform.
         self.actor = mlp([size, *config.hidden, num_outputs], config.activation, output_gain=0.01)
-        self.critic = mlp([size, *config.hidden, 1], config.activation, output_gain=1.0)
+        self.critic = mlp(
+            [size + self._private, *config.hidden, 1], config.activation, output_gain=1.0
+        )
 
     def encode(self, obs: Tensor | dict[str, Tensor]) -> Tensor:
         leaves = obs.values() if isinstance(obs, dict) else [obs]
         features: list[Tensor] = [f(leaf) for f, leaf in zip(self.encoders, leaves, strict=True)]
+        if self._private:
+            features = [features[i] for i in np.argsort(self._is_private, kind="stable")]
         return torch.cat(features, dim=-1) if len(features) > 1 else features[0]
 
     def step(self, features: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        public = self._public(features)
         if isinstance(self.core, nn.LSTMCell):
-            state = list(self.core(features, tuple(state)))
+            state = list(self.core(public, tuple(state)))
         else:
-            state = [self.core(features, state[0])]
+            state = [self.core(public, state[0])]
+        if self._private:
+            return torch.cat([state[0], features[:, -self._private :]], dim=1), state
         return state[0], state
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        return self.actor(features), self.critic(features).squeeze(-1)
+        return self.actor(self._public(features)), self.critic(features).squeeze(-1)
+
+    def _public(self, features: Tensor) -> Tensor:
+        return features[:, : -self._private] if self._private else features

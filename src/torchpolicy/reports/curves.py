@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from torchpolicy.files import replacing
 from torchpolicy.reports import statistics
-from torchpolicy.runs.files import replacing
 
 MOST_CURVES, POINTS = 10, 100
 _PANELS = {

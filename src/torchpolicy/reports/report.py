@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from torchpolicy.errors import UserError
+from torchpolicy.files import write_atomically
 from torchpolicy.reports import statistics
 from torchpolicy.reports.curves import draw
-from torchpolicy.reports.reading import Run, find_runs, group
-from torchpolicy.runs.files import write_atomically
+from torchpolicy.runs.listing import Run, find_runs, group
 
 RETURN, LOSS = "eval_return_mean", "validation_loss"  # the second for clones that have no env
 _RESULTS = (RETURN, LOSS, "eval_episodes_cut", "env_steps", "wall_seconds")
@@ -42,8 +42,8 @@ def report(folder: Path, output: Path | None) -> None:
         rows = _ranked(groups, env, metric)
         _print_table(rows, f"{env}: {'final evaluation return' if metric == RETURN else metric}")
         summary += rows
-        suffix = f"-{index + 1}-{re.sub(r'[^A-Za-z0-9]+', '-', env)[-40:]}" * (len(contests) > 1)
-        files.append(output / f"curves{suffix}.png")
+        suffix = f"-{index + 1}-{re.sub(r'[^A-Za-z0-9]+', '-', env)[-40:]}"
+        files.append(output / (f"curves{suffix}.png" if len(contests) > 1 else "curves.png"))
         names = [row["group"] for row in rows]
         paths = {
             _printable(k): [x.path for x in groups[k] if x.status == "finished"] for k in names
@@ -93,7 +93,9 @@ def _ranked(groups: dict[str, list[Run]], env: str, metric: str) -> list[Row]:
 def _print_table(rows: list[Row], title: str) -> None:
     table = [["rank", "seeds", "mean", "IQM", "95% interval", "group"]]
     for row in rows:
-        count = f"{row['seeds']}" + f" of {row['seeds'] + row['left_out']}" * bool(row["left_out"])
+        count = str(row["seeds"])
+        if row["left_out"]:
+            count += f" of {row['seeds'] + row['left_out']}"
         span = "-" if row["ci_low"] is None else f"{row['ci_low']:.5g} to {row['ci_high']:.5g}"
         scores = f"{row['mean']:.5g}", f"{row['iqm']:.5g}", span
         table.append([str(row["rank"]), count, *scores, row["group"]])

@@ -3,15 +3,16 @@
 import json
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from torchpolicy.config.schema import is_cloning
 from torchpolicy.errors import UserError
-from torchpolicy.runs.files import replacing
+from torchpolicy.files import replacing
+from torchpolicy.runs.migrations import MIGRATIONS
 
 FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
@@ -44,10 +45,18 @@ def find(path: Path, which: str = "latest") -> Path:
 
 
 def load(path: Path, which: str | None = None) -> dict[str, Any]:
-    """By default a run's latest checkpoint; for behaviour cloning, its best."""
+    """By default a run's latest checkpoint; if it validates its weights, its best."""
     state = read(find(path, which or "latest"))
-    cloned = which is None and "training" in state and is_cloning(state["config"])
-    return read(find(path, "best")) if cloned and path.expanduser().is_dir() else state
+    default = state.get("training", {}).get("default")
+    return (
+        read(find(path, default)) if default and not which and path.expanduser().is_dir() else state
+    )
+
+
+def best_return(run_dir: Path) -> float | None:
+    with suppress(UserError):  # there is none, or it is damaged and may be replaced
+        return read(find(run_dir, "best")).get("eval_return")
+    return None
 
 
 def export_path(path: Path) -> Path:
@@ -103,13 +112,13 @@ def read(path: Path) -> dict[str, Any]:
             f"{FORMAT_VERSION}.\nUpgrade torchpolicy."
         )
     text = metadata.get("tree", "")
-    if metadata.get("checksum") != _checksum(text, arrays):
+    if version < 1 or metadata.get("checksum") != _checksum(text, arrays):
         raise UserError(damaged)
     tree: dict[str, Any] = json.loads(
         text, object_hook=lambda node: arrays[node["$array"]] if "$array" in node else node
     )
-    if version == 1 and "config" in tree:  # its networks took unbounded images as they came
-        tree["config"]["model"].setdefault("normalize_images", False)
+    for older in range(version, FORMAT_VERSION):
+        MIGRATIONS[older](tree)
     return tree
 
 
@@ -122,6 +131,8 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
 
 def _map_arrays(tree: Any, function: Callable[[np.ndarray], Any]) -> Any:
     if isinstance(tree, dict):
+        if not all(isinstance(key, str) for key in tree):  # JSON would turn them into text
+            raise UserError(f"a saved dict needs text as its keys, but has {[*tree]!s:.60}.")
         return {key: _map_arrays(value, function) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
         return [_map_arrays(value, function) for value in tree]

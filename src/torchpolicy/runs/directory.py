@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from torchpolicy.config.references import hidden
 from torchpolicy.errors import UserError
+from torchpolicy.files import write_atomically
 from torchpolicy.runs import checkpoints
-from torchpolicy.runs.files import write_atomically
 
 log = logging.getLogger("torchpolicy")
 

@@ -81,6 +81,13 @@ class ActionDistribution(nn.Module):
     def entropy(self, outputs: Tensor) -> Tensor:
         return reduce(torch.add, (part.entropy(share) for _, part, share in self._split(outputs)))
 
+    def encode(self, samples: Mapping[str, Tensor]) -> Tensor:
+        return torch.cat([part.encode(samples[f"sample{s}"]) for s, part in self._parts.items()], 1)
+
+    def clipped(self, samples: Mapping[str, Tensor]) -> Tensors:
+        parts = {f"sample{suffix}": part for suffix, part in self._parts.items()}
+        return {name: part.from_env(part.to_env(samples[name])) for name, part in parts.items()}
+
     def from_env(self, actions: Mapping[str, Tensor], prefix: str) -> Tensors:
         return {f"sample{s}": part.from_env(actions[prefix + s]) for s, part in self._parts.items()}
 

@@ -46,6 +46,10 @@ class Distribution(nn.Module):
     def from_env(self, action: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def encode(self, sample: Tensor) -> Tensor:
+        """As an input of a network, [B, size]."""
+        return sample
+
 
 class Categorical(Distribution):
     """Independent choices: one for Discrete, several for MultiDiscrete and MultiBinary."""
@@ -53,6 +57,7 @@ class Categorical(Distribution):
     starts: Tensor
     columns: Tensor
     padding: Tensor
+    unpadded: Tensor
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
@@ -67,6 +72,7 @@ class Categorical(Distribution):
         self.register_buffer("starts", torch.tensor(starts), persistent=False)
         self.register_buffer("columns", torch.tensor(columns), persistent=False)
         self.register_buffer("padding", torch.tensor(padding.ravel()), persistent=False)
+        self.register_buffer("unpadded", torch.tensor(np.flatnonzero(~padding)), persistent=False)
 
     def _logits(self, outputs: Tensor) -> Tensor:
         """[B, choices, values], with short choices padded by impossible values."""
@@ -86,6 +92,11 @@ class Categorical(Distribution):
     def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
         chosen = self._logits(outputs).log_softmax(-1).gather(-1, sample.unsqueeze(-1))
         return chosen.sum((1, 2)) if self._table[0] > 1 else chosen.reshape(-1)
+
+    def encode(self, sample: Tensor) -> Tensor:
+        values = torch.arange(self._table[1], device=sample.device)
+        one_hot = (sample.unsqueeze(-1) == values).flatten(1).float()
+        return one_hot.index_select(1, self.unpadded) if self._ragged else one_hot
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         return self._logits(outputs).softmax(-1).flatten(1)

@@ -9,13 +9,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from torchpolicy.spaces.columns import NEXT
 from torchpolicy.spaces.distributions import Categorical, torch_dtype
 from torchpolicy.spaces.leaves import Leaf, Leaves, Spaces, Tensors
 from torchpolicy.spaces.masks import MASK, MaskLayout
 from torchpolicy.spaces.normalizer import Normalizer
 from torchpolicy.spaces.observations import OneHot
-
-NEXT = "next_"  # before the name of a state's leaf, for the state after the step
 
 
 def state_leaves(env: Spaces) -> dict[str, Leaf]:
@@ -81,12 +80,12 @@ class States(nn.Module):
             for name, leaf in self.leaves.items()
         }
 
-    def surprise(self, logits: Tensor, rows: Mapping[str, Tensor]) -> Tensor:
+    def cross_entropy(self, logits: Tensor, rows: Mapping[str, Tensor]) -> Tensor:
         """The cross-entropy of the next state's choices, [B]."""
         terms = [
             -choice.log_prob(share, choice.from_env(rows[NEXT + name]))
             # An episode's last state comes without a mask.
-            * (~rows["ended"] if name == MASK else 1)
+            * (~(rows["terminated"] | rows["truncated"]) if name == MASK else 1)
             for name, choice, share in self._split(logits)
         ]
         return reduce(torch.add, terms)

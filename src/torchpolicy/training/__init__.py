@@ -1,1 +1,1 @@
-"""The one loop, and what each algorithm does in an iteration of it."""
+"""Starts a run, resolves its config once, and drives its algorithm."""

@@ -1,4 +1,4 @@
-"""Builds the policy and the algorithm that a config asks for."""
+"""Builds the policy and the algorithm that a resolved config asks for."""
 
 import logging
 from pathlib import Path
@@ -6,102 +6,97 @@ from typing import Any
 
 import torch
 
-from torchpolicy.allocation import check_memory
+from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.config.composition import Job
-from torchpolicy.data.transitions import transitions
 from torchpolicy.devices import CPU, use_threads
+from torchpolicy.envs.tensor import TensorEnvs
 from torchpolicy.errors import UserError, first_line
 from torchpolicy.fastpath import Mode
-from torchpolicy.policy import TorchPolicy, spaces_of
-from torchpolicy.ranks import Ranks
+from torchpolicy.policy.policy import TorchPolicy, spaces_of
+from torchpolicy.processes.ranks import Ranks
+from torchpolicy.processes.signals import StopRequest
 from torchpolicy.training import plan, transfer
-from torchpolicy.training.algorithm import Algorithm
-from torchpolicy.training.asynchronous import Asynchronous
-from torchpolicy.training.cloning import Cloning, Epochs
-from torchpolicy.training.dyna import Dyna
-from torchpolicy.training.gate import Gate
-from torchpolicy.training.preparation import Prepared
-from torchpolicy.training.ray_engine import RayWorkers
-from torchpolicy.training.signals import StopRequest
-from torchpolicy.training.synchronous import Synchronous
+from torchpolicy.training.resolution import Resolved
 
 log = logging.getLogger(__name__)
 Checkpoint = dict[str, Any] | None
 
 
 def check_ranks(job: Job, ranks: Ranks) -> None:
-    algorithm = job.config.loss.algorithm
-    if ranks.size > 1 and algorithm in ("a3c", "dyna"):
-        other = "; A3C spreads over machines with engine=ray" * (algorithm == "a3c")
-        raise UserError(
-            f"loss={algorithm} cannot run under torchrun.\nUse loss=a2c, ppo or bc{other}."
+    config = job.config
+    if ranks.size > 1 and not config.traits.data_parallel:
+        fix = (
+            "Spread it with engine=ray" if config.traits.has_workers else "Use loss=a2c, ppo or bc"
         )
+        raise UserError(f"loss={config.loss.algorithm} cannot run under torchrun.\n{fix}.")
     if ranks.size == 1 and any(each.startswith("rank_timeout=") for each in job.overrides):
         raise UserError("rank_timeout has no effect without torchrun. Remove it.")
     own = {"data": {"source"}, "init_from": True, "threads": True}  # these may differ by host
-    ranks.check_same("config", job.config.model_dump(exclude=own))  # type: ignore[arg-type]
+    ranks.check_same("config", config.model_dump(exclude=own))  # type: ignore[arg-type]
 
 
 def make_policy(
-    job: Job, prepared: Prepared, saved: Checkpoint, start: Checkpoint, ranks: Ranks
+    job: Job, resolved: Resolved, saved: Checkpoint, start: Checkpoint, ranks: Ranks
 ) -> TorchPolicy:
-    config = transfer.fit_to_vector_env(prepared.config, prepared.eval_env, job.overrides)
-    check_memory(config, prepared.spaces)
+    config = resolved.config
+    plan.check_memory(config, resolved.spaces)
     if saved:
-        transfer.check_spaces(spaces_of(saved), prepared.spaces, job.path)
-        policy = TorchPolicy.from_state(saved, config)
+        transfer.check_spaces(spaces_of(saved), resolved.spaces, job.path)
+        newest = saved["training"].get("newest", saved["weights"])
+        policy = TorchPolicy.from_state(saved | {"weights": newest}, config)
     else:
-        policy = TorchPolicy(prepared.spaces, config)
+        policy = TorchPolicy(resolved.spaces, config)
         if start is not None:
             transfer.initialize_from(policy, start, Path(str(config.init_from)))
-        policy.set_weights(ranks.leaders(policy.get_weights()))
+        policy.set_weights(ranks.broadcast(policy.get_weights()))
+    policy.has_critic = config.traits.trains_critic
     policy.hooks, policy.updater.optimizer  # noqa: B018 - refuses bad settings now
     return policy
 
 
 def make_algorithm(
-    policy: TorchPolicy, prepared: Prepared, saved: Checkpoint, ranks: Ranks, stop: StopRequest
-) -> tuple[Algorithm, Gate | None, torch.device]:
-    dataset, source, training = prepared.dataset, prepared.source, saved and saved["training"]
-    counts = (training["record"]["steps"], training["record"]["updates"]) if training else (0, 0)
-    if dataset is not None and policy.config.clones:
-        epochs = Epochs(dataset, policy.config, policy.is_recurrent())
-        policy.reconfigure(epochs.sized(policy.config))
-    config, gate, device = policy.config, None, plan.device(policy, ranks)
-    use_threads(plan.threads(policy))
-    ranks.configure(device, config.rank_timeout)
-    if config.dynamics or (config.fine_tune and config.fine_tune.trial_episodes):
-        gate = Gate(policy, training["gate"] if training else None)
-
-    def build(device: torch.device) -> Algorithm:
-        if config.loss.algorithm == "a3c":  # there, only the workers use the GPU
-            assert source is not None
-            engine = RayWorkers if config.engine == "ray" else Asynchronous
-            return engine(policy, source, device, stop, *counts)
-        if device != CPU:
-            torch.cuda.set_device(device)
-        policy.to(device)
-        if dataset is not None and config.clones:
-            return Cloning(policy, dataset, epochs, ranks, *counts)
-        assert source is not None
-        if config.dynamics and gate:
-            stored = training["algorithm"]["replay"]["columns"] if training else None
-            if dataset is not None:
-                stored = transitions(dataset, policy.spaces, config.loss.predict_reward)
-            weights = training["algorithm"]["dynamics"]["weights"] if training else None
-            return Dyna(policy, source, gate, stored, counts[0], counts[1], weights)
-        return Synchronous(policy, source, ranks, stop, *counts)
-
+    policy: TorchPolicy, resolved: Resolved, saved: Checkpoint, ranks: Ranks, stop: StopRequest
+) -> Algorithm:
+    config, source, modes = policy.config, resolved.source, plan.modes(policy, ranks.size)
+    setup = Setup(policy, source, modes, resolved.dataset, plan.device(policy, ranks), ranks, stop)
+    setup.stream = () if ranks.leads else (ranks.rank,)
+    if saved:
+        setup.steps, setup.saved = (
+            saved["training"]["record"]["steps"],
+            saved["training"]["algorithm"],
+        )
+        if len(saved["training"]["algorithm"].get("ranks", [None])) != ranks.size:
+            setup.stream += (setup.steps,)  # new episodes, which must not repeat the first ones
+    use_threads(plan.threads(policy, config.settings.workload(config)))
+    ranks.configure(setup.device, config.rank_timeout)
     try:
-        algorithm = build(device)  # which tries out every function on the device
+        algorithm = _build(setup)  # which tries out every function on the device
     except Exception as error:
-        if device == CPU or config.device != "auto" or ranks.size > 1:
+        if setup.device == CPU or config.device != "auto" or ranks.size > 1:
             raise
         log.warning("Using the CPU, since this failed on the GPU: %s", first_line(error))
-        algorithm = build(device := CPU)
-    own_tensor_env = source and any(getattr(x, "mode", None) == Mode.EAGER for x in source.batches)
-    if device != CPU:
-        log.info("Computing on %s.", device)
-    elif config.compile == "auto" and (policy.learning_mode == Mode.EAGER or own_tensor_env):
+        setup.device = CPU
+        algorithm = _build(setup)
+    envs = source.batches if source else []
+    users_env = any(isinstance(env, TensorEnvs) and env.is_users for env in envs)
+    if setup.device != CPU:
+        log.info("Computing on %s.", setup.device)
+    elif config.compile == "auto" and (modes.learning == Mode.EAGER or users_env):
         log.info("Your own code runs eagerly. If it keeps no Python state, try compile=true.")
-    return algorithm, gate, device
+    return algorithm
+
+
+def _build(setup: Setup) -> Algorithm:
+    envs = setup.source.batches if setup.source else []
+    config, opened = setup.policy.config, len(envs)
+    try:
+        if not config.traits.has_workers:  # or only they use the GPU
+            if setup.device != CPU:
+                torch.cuda.set_device(setup.device)
+            setup.policy.to(setup.device)
+        algorithm: Algorithm = config.algorithm(setup)
+    except BaseException:
+        while len(envs) > opened:
+            envs.pop().close()
+        raise
+    return algorithm

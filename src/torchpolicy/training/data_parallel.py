@@ -5,13 +5,9 @@ from typing import Any
 
 import torch
 
-from torchpolicy.fastpath import Mode
-from torchpolicy.ranks import Ranks
-from torchpolicy.spaces.leaves import Arrays
-from torchpolicy.training.algorithm import Algorithm
-from torchpolicy.training.signals import StopRequest
+from torchpolicy.algorithms.base import Algorithm
 
-CLONING_UPDATES_PER_ORDER = 16  # so that the orders cost little beside the gradients
+SAMPLE_UPDATES_PER_ORDER = 16  # with no rollout between updates, an order for each would show
 
 
 class Order(IntEnum):
@@ -21,73 +17,57 @@ class Order(IntEnum):
     END = 4
 
 
-class DataParallel(Algorithm):
-    def __init__(self, inner: Algorithm, ranks: Ranks, stop: StopRequest) -> None:
-        self._inner, self._ranks, self._stop = inner, ranks, stop
-        self.unit = inner.unit
-        self.steps, self.updates = inner.steps, inner.updates
+class DataParallel:
+    """Stands in for the algorithm. Calls that involve no other rank go straight to it."""
 
-    def _exchange(self, order: int = 0, pause_at: int = 0) -> tuple[int, int]:
+    def __init__(self, inner: Algorithm) -> None:
+        self._inner, self._ranks, self._stop = inner, inner.setup.ranks, inner.setup.stop
+        self.pause_at = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def _exchange(self, order: int = 0) -> int:
         """Rank 0's order. A signal to any rank stops them all, between two iterations."""
-        rows = self._ranks.stack(torch.tensor([order, pause_at, self._stop.signal]))
+        rows = self._ranks.stack(torch.tensor([order, self.pause_at, self._stop.signal]))
         self._stop.signal = self._stop.signal or int(rows[:, 2].max())
-        return int(rows[0, 0]), int(rows[0, 1])
+        self._inner.pause_at = int(rows[0, 1])
+        return int(rows[0, 0])
 
     def follow(self) -> None:
-        while (message := self._exchange())[0] != Order.END:
-            if message[0] == Order.ADVANCE:
-                self._advance(message[1])
-            elif message[0] == Order.STATE:
+        while (order := self._exchange()) != Order.END:
+            if order == Order.ADVANCE:
+                self._advance()
+            elif order == Order.STATE:
                 self._inner.state()
             else:
                 self._inner.statistics()
 
-    def dismiss(self) -> None:
+    def release_ranks(self) -> None:
         self._exchange(Order.END)
 
-    def advance(self, pause_at: int) -> None:
-        self._exchange(Order.ADVANCE, pause_at)
-        self._advance(pause_at)
+    def advance(self) -> None:
+        self._exchange(Order.ADVANCE)
+        self._advance()
 
-    def _advance(self, pause_at: int) -> None:
+    def _advance(self) -> None:
         inner = self._inner
-        enough = self.updates + (CLONING_UPDATES_PER_ORDER if inner.unit == "samples" else 1)
-        while inner.steps < pause_at and inner.updates < enough and not inner.stopped_early:
-            inner.advance(pause_at)
-            self.steps, self.updates = inner.steps, inner.updates
+        enough = inner.updates + (1 if inner.traits.needs_env else SAMPLE_UPDATES_PER_ORDER)
+        while inner.steps < inner.pause_at and inner.updates < enough and not inner.stopped_early:
+            inner.advance()
+        if buffers := inner.policy.model_buffers():
+            from_rank_0 = self._ranks.broadcast([buffer.cpu() for buffer in buffers])
+            for buffer, values in zip(buffers, from_rank_0, strict=True):
+                buffer.copy_(values)
 
     def statistics(self) -> dict[str, float]:
         self._exchange(Order.STATISTICS)
         return self._inner.statistics()
 
-    def salvage(self, error: BaseException) -> bool:
+    def recover(self, error: BaseException, in_advance: bool) -> bool:
         self._ranks.disconnect()  # the others may be waiting in another call
-        return self._inner.salvage(error)
+        return self._inner.recover(error, in_advance)
 
     def state(self) -> dict[str, Any]:
         self._exchange(Order.STATE)
         return self._inner.state()
-
-    def load_state(self, state: dict[str, Any]) -> str | None:
-        reason = self._inner.load_state(state)
-        self.steps, self.updates = self._inner.steps, self._inner.updates
-        self.replayed_steps = self._inner.replayed_steps
-        return reason
-
-    @property
-    def mode(self) -> Mode:
-        return self._inner.mode
-
-    @property
-    def best_weights(self) -> Arrays | None:
-        return self._inner.best_weights
-
-    @property
-    def stopped_early(self) -> bool:
-        return self._inner.stopped_early
-
-    def results(self) -> dict[str, Any]:
-        return self._inner.results()
-
-    def close(self) -> None:
-        self._inner.close()

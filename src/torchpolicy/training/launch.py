@@ -17,14 +17,16 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from torchpolicy import sweep_signals
-from torchpolicy.config import composition, resuming, sweeps
+from torchpolicy.config import composition, resuming
 from torchpolicy.config.hydra_errors import explained
+from torchpolicy.config.job_names import as_typed
 from torchpolicy.config.references import hidden
 from torchpolicy.config.trust import Origin
 from torchpolicy.errors import UserError
-from torchpolicy.reports.reading import find_runs, read_run
+from torchpolicy.processes import sweep_signals
 from torchpolicy.runs import checkpoints, directory
+from torchpolicy.runs.listing import find_runs, read_run
+from torchpolicy.training import sweeps
 
 EnvFunction = Callable[[], Any] | None
 _SWEEP_FLAGS = {"-m", "--multirun"}
@@ -102,7 +104,7 @@ def _hydra_task(cfg: DictConfig) -> float | None:
 
 def _run_job(cfg: DictConfig) -> float | None:
     settings: Any = HydraConfig.get()
-    path, overrides = Path(settings.runtime.output_dir), sweeps.as_typed(settings.overrides.task)
+    path, overrides = Path(settings.runtime.output_dir), as_typed(settings.overrides.task)
     if settings.runtime.cwd not in sys.path:  # a launcher's process may have started elsewhere
         sys.path.append(settings.runtime.cwd)
     try:
@@ -141,12 +143,12 @@ def _was_requeued(job: composition.Job, settings: Any) -> bool:
 
 def _start(job: composition.Job, env: EnvFunction, keep_log: bool = False) -> Outcome:
     # Not sooner: the process that launches a sweep's jobs should not wait for torch.
-    from torchpolicy.ranks import Ranks
+    from torchpolicy.processes.ranks import Ranks
     from torchpolicy.training.run import run
 
     ranks = Ranks.join()
     if not ranks.leads:
-        path = ranks.leaders(job.path)
+        path = ranks.broadcast(job.path)
         with suppress(OSError):  # Hydra has made one for each rank
             job.path.rmdir()
         return path, run(job, env, None, ranks).eval_return_mean
@@ -156,7 +158,7 @@ def _start(job: composition.Job, env: EnvFunction, keep_log: bool = False) -> Ou
     with directory.claim(job.path, resuming=False):
         try:
             with directory.logging_to(job.path):
-                return ranks.leaders(job.path), run(job, env, None, ranks).eval_return_mean
+                return ranks.broadcast(job.path), run(job, env, None, ranks).eval_return_mean
         except (UserError, KeyboardInterrupt):
             if was_empty and not keep_log:
                 directory.discard_if_unstarted(job.path)
@@ -164,7 +166,7 @@ def _start(job: composition.Job, env: EnvFunction, keep_log: bool = False) -> Ou
 
 
 def _resume(overrides: list[str], env: EnvFunction) -> Outcome:
-    from torchpolicy.ranks import Ranks
+    from torchpolicy.processes.ranks import Ranks
     from torchpolicy.training.run import run
 
     ranks, saved = Ranks.join(), {}
@@ -176,7 +178,7 @@ def _resume(overrides: list[str], env: EnvFunction) -> Outcome:
             file = checkpoints.find(path)
             stack.enter_context(directory.claim(path, resuming=True))
             saved = checkpoints.read(file)
-        saved = ranks.leaders(saved)
+        saved = ranks.broadcast(saved)
         if "training" not in saved:
             raise UserError(f"{path} holds a policy but no run.\nUse init_from={path}.")
         if env is not None and saved["config"]["env"]["id"] is not None:
@@ -186,10 +188,9 @@ def _resume(overrides: list[str], env: EnvFunction) -> Outcome:
             saved["training"]["choices"],
         )
         job = resuming.make_job(saved["config"], choices, overrides, path, origin)
-        record, total = saved["training"]["record"], job.config.total_steps
-        budget = "epochs" if job.config.clones else "total_steps"
-        if budget == "epochs":
-            total = total * job.config.epochs // saved["config"]["epochs"]
+        record, budget = saved["training"]["record"], job.config.settings.length
+        length = job.config.to_dict()[budget] or saved["config"][budget]
+        total = saved["config"]["total_steps"] * length // saved["config"][budget]
         if record["steps"] >= total and job.overrides:
             raise UserError(
                 f"{job.overrides[0]} has no effect: the run has used up its {budget}.\n"

@@ -2,17 +2,23 @@
 
 import math
 import os
+from dataclasses import replace
+from itertools import pairwise
 
 import torch
 
 from torchpolicy.config.schema import Config
+from torchpolicy.config.settings import Workload
+from torchpolicy.config.targets import is_built_in
 from torchpolicy.devices import CPU
 from torchpolicy.errors import UserError
-from torchpolicy.fastpath import Mode
-from torchpolicy.hooks import Hooks
-from torchpolicy.policy import TorchPolicy
-from torchpolicy.processes import allotted_cores
-from torchpolicy.ranks import Ranks
+from torchpolicy.fastpath import Mode, Modes
+from torchpolicy.policy.hooks import Hooks
+from torchpolicy.policy.policy import TorchPolicy
+from torchpolicy.processes.children import allotted_cores
+from torchpolicy.processes.ranks import Ranks
+from torchpolicy.spaces.leaves import Leaves, Spaces, categories
+from torchpolicy.spaces.observations import is_image
 
 # A run this long takes SB3 longer than it takes us to compile with an empty cache, and train.
 UPDATES_WORTH_COMPILING = 12_000
@@ -20,37 +26,21 @@ MULTIPLICATIONS_WORTH_THREADS = 100_000_000  # in the forward pass of one update
 MULTIPLICATIONS_WORTH_A_GPU = 200_000_000  # where a core takes some 15 ms for the update
 
 
-def update_mode(policy: TorchPolicy, ranks: int = 1) -> Mode:
-    return Mode.EAGER if policy.learning_mode == Mode.EAGER else rollout_mode(policy, ranks)
-
-
-def rollout_mode(policy: TorchPolicy, ranks: int = 1) -> Mode:
-    """For all that does not call the loss."""
+def modes(policy: TorchPolicy, ranks: int) -> Modes:
     config = policy.config
-    if config.compile is True:
-        return Mode.COMPILE
-    if not config.clones:
-        rollouts = config.total_steps / config.rollout_size / config.workers / ranks
-        if config.dynamics and config.imagination:
-            rollouts = config.total_steps / config.dynamics.every * config.imagination.iterations
-        # Compiling saves about as much on ten steps of acting as on one update.
-        updates = rollouts * (config.epochs * config.minibatches + config.rollout_length / 10)
-    else:  # and half as much on an update with no critic
-        updates = config.total_steps / _rows_in_an_update(config) / 2
+    updates = config.settings.workload(config).updates / (ranks if config.traits.needs_env else 1)
     # A build grows with the steps that are unrolled; convolutions gain nothing from one.
-    worthwhile = updates >= UPDATES_WORTH_COMPILING * (2 if policy.is_recurrent() else 1)
-    if policy.acting_mode == Mode.REPLAY and worthwhile and not policy.network.has_images:
-        return Mode.COMPILE
-    return policy.acting_mode
+    enough = UPDATES_WORTH_COMPILING * (2 if policy.is_recurrent() else 1)
+    return replace(policy.modes, is_long=updates >= enough and not policy.network.has_images)
 
 
-def threads(policy: TorchPolicy) -> int:
-    config = policy.config
-    if config.threads != "auto":
-        return config.threads
-    if _multiplications(policy) < MULTIPLICATIONS_WORTH_THREADS and not policy.network.has_images:
+def threads(policy: TorchPolicy, work: Workload) -> int:
+    if policy.config.threads != "auto":
+        return policy.config.threads
+    is_small = len(policy.updater.flat) * work.rows < MULTIPLICATIONS_WORTH_THREADS
+    if is_small and not policy.network.has_images:
         return 1
-    return max(1, min(allotted_cores() // config.workers, 8))
+    return max(1, min(allotted_cores() // work.processes, 8))
 
 
 def device(policy: TorchPolicy, ranks: Ranks) -> torch.device:
@@ -58,10 +48,11 @@ def device(policy: TorchPolicy, ranks: Ranks) -> torch.device:
     on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if ranks.size > 1 else 1
     name = config.device
     if name == "auto":
-        pays = policy.network.has_images or _multiplications(policy) >= MULTIPLICATIONS_WORTH_A_GPU
+        multiplications = len(policy.updater.flat) * config.settings.workload(config).rows
+        pays = policy.network.has_images or multiplications >= MULTIPLICATIONS_WORTH_A_GPU
         # Neither is tried out at the start: hooks may count their calls, and ranks go in step.
         hooked = policy.hooks and type(policy.hooks).process_gradients != Hooks.process_gradients
-        untried = hooked or (ranks.size > 1 and policy.learning_mode == Mode.EAGER)
+        untried = hooked or (ranks.size > 1 and policy.modes.learning == Mode.EAGER)
         wanted = pays and config.compile is not True and config.engine == "local" and not untried
         name = "cuda" if all(ranks.gather(wanted and _working_gpus() >= on_this_host)) else "cpu"
     chosen = torch.device(name)
@@ -92,19 +83,34 @@ def _working_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def _multiplications(policy: TorchPolicy) -> int:
-    return len(policy.updater.flat) * _rows_in_an_update(policy.config)
-
-
-def _rows_in_an_update(config: Config) -> int:
-    rows = config.total_steps // config.epochs if config.clones else config.rollout_size
-    return min(config.minibatch_size or rows, rows)
-
-
-def sequence_length(policy: TorchPolicy) -> int:
-    """A divisor of the rollout's length, so that no sequence needs padding."""
-    length = policy.config.rollout_length
-    longest = min(length, policy.config.minibatch_size or length)
-    divisors = [n for n in range(1, longest + 1) if length % n == 0]
-    nearest = min(divisors, key=lambda n: (n < 8, abs(math.log(n / 32))))
-    return policy.config.model.sequence_length or nearest
+def check_memory(config: Config, env: Spaces) -> None:
+    """By a low estimate of what training takes, so that nothing that would fit is refused."""
+    model, leaves = config.model, Leaves("obs", env.observation).values()
+    flat = [x for x in leaves if not is_image(x, model.encoder)]
+    inputs = sum(
+        math.prod(x.shape) if x.is_box else int(categories(x.space)[0].sum()) for x in flat
+    )
+    sizes = [inputs, *(model.hidden if is_built_in(model) else ())]
+    weights = 2 * sum(a * b for a, b in pairwise(sizes))
+    weights += 3 * model.core_size**2 if model.core else 0
+    work = config.settings.workload(config)
+    weights, rollout, rows = weights + work.other_weights, work.rollout_rows, work.rows
+    needs = {
+        # With their gradient, the optimizer's state, and copies of those to save.
+        "the networks": (7 * 4 * weights, "model.hidden"),
+        "a rollout": (
+            rollout * sum(math.prod(x.shape) * x.dtype.itemsize for x in leaves),
+            "rollout_length or env.num_envs",
+        ),
+        "an update": (2 * 4 * rows * sum(sizes), "minibatch_size or rollout_length"),
+    }
+    total = sum(size for size, _ in needs.values()) * (
+        work.processes if config.engine == "local" else 1
+    )
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if total > memory:
+        part = max(needs, key=needs.__getitem__)
+        raise UserError(
+            f"this run needs at least {total / 2**30:,.0f} GiB of memory, most of it for {part}, "
+            f"but the machine has {memory / 2**30:,.0f}.\nLower {needs[part][1]}."
+        )

@@ -5,27 +5,29 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import torch
 from threadpoolctl import threadpool_limits
 
+from torchpolicy.algorithms.base import Algorithm
 from torchpolicy.config import trust
 from torchpolicy.config.composition import Job
-from torchpolicy.envs.sync import SyncEnvs
 from torchpolicy.errors import Interrupted, UserError
-from torchpolicy.ranks import Ranks
+from torchpolicy.experience.camera import Camera
+from torchpolicy.experience.evaluation import Evaluator
+from torchpolicy.files import write_atomically
+from torchpolicy.processes.ranks import Ranks
+from torchpolicy.processes.signals import StopRequest
 from torchpolicy.runs import checkpoints, directory
-from torchpolicy.runs.files import write_atomically
+from torchpolicy.runs.record import Record
 from torchpolicy.seeding import Stream, derive_seed, seed_process
 from torchpolicy.training import assembly, transfer
-from torchpolicy.training.algorithm import Algorithm
+from torchpolicy.training.assessment import Assessment, Budget
 from torchpolicy.training.data_parallel import DataParallel
-from torchpolicy.training.evaluation import Budget, Evaluator
-from torchpolicy.training.filming import Camera
-from torchpolicy.training.loop import Loop, Record
-from torchpolicy.training.preparation import prepare
-from torchpolicy.training.signals import StopRequest
+from torchpolicy.training.loop import Loop
+from torchpolicy.training.opening import shared_batch
+from torchpolicy.training.resolution import Resolved, resolve
 from torchpolicy.training.summary import summary
 
 log = logging.getLogger(__name__)
@@ -45,84 +47,94 @@ def run(
         stack.enter_context(threadpool_limits(1, "blas"))  # NumPy's, which replays use
         stream = [] if ranks.leads else [ranks.rank]
         seed_process(derive_seed(job.config.seed, Stream.GLOBALS, *stream))
-        start = ranks.leaders(
+        start = ranks.broadcast(
             transfer.read_start(job.config) if ranks.leads and not saved else None
         )
-        config = job.config if saved else transfer.adapt_to_start(job, start, make_env is not None)
-        prepared = prepare(config, make_env, stack, saved is not None, job.trusts, ranks.leads)
-        policy = assembly.make_policy(job, prepared, saved, start, ranks)
-        camera, eval_env, source = None, prepared.eval_env, prepared.source
+        resolved = resolve(job, start, make_env, stack, saved is not None, ranks.leads)
+        policy = assembly.make_policy(job, resolved, saved, start, ranks)
+        config, _, source, eval_env, _ = resolved
         if config.eval.video and source is None:
             raise UserError("eval.video needs an env. Add env.id=ID, or remove it.")
 
-        subject = eval_env and eval_env.name
-        subject = config.data.source if config.data and config.clones else subject
+        name = eval_env and eval_env.name
+        subject = name if config.traits.needs_env else job.config.settings.data_source
         verb = "Resuming" if saved else "Training"
         log.info("%s %s on %s in %s", verb, config.loss.algorithm, subject, job.path)
-        algorithm, gate, device = assembly.make_algorithm(policy, prepared, saved, ranks, stop)
+        algorithm = assembly.make_algorithm(policy, resolved, saved, ranks, stop)
         stack.callback(algorithm.close)
-        algorithm = DataParallel(algorithm, ranks, stop) if ranks.size > 1 else algorithm
         reason = algorithm.load_state(saved["training"]["algorithm"]) if saved else None
-        record.resume_env_steps += algorithm.replayed_steps
         envs = source.batches if source else []
-        if isinstance(algorithm, DataParallel) and not ranks.leads:
+        record.resume_env_steps += sum(ranks.gather(sum(env.replayed_steps for env in envs)))
+        parallel = DataParallel(algorithm)
+        if not ranks.leads:
             with stop.listening(), stop.watching(envs, save=lambda: None):
-                algorithm.follow()
-            stop.raise_if_stopped()
-            return record
-        if reason:
-            log.warning("This resume is not exact: %s. The learner is as it was.", reason)
-        if config.eval.video and source is not None:
-            camera = stack.enter_context(
-                closing(Camera(policy, source, config.seed, prepared.shares_env))
-            )
-        evaluator = None if eval_env is None else Evaluator(policy, eval_env, config.seed)
-        borrowed = [x for x in envs if isinstance(x, SyncEnvs) and x.borrowed]
-        shared = borrowed[-1] if prepared.shares_env else None
-        budget = Budget(**saved["training"].get("evaluation", {})) if saved else Budget()
-
-        stack.enter_context(stop.listening())
-        trust.remember(policy.config, job.path)
-        for name, text in job.hydra_files(policy.config).items():
-            write_atomically(job.path / ".hydra" / name, text.encode())
-        (job.path / "result.json").unlink(missing_ok=True)
-        about = {"threads": torch.get_num_threads(), "device": str(device), "ranks": ranks.size}
-        about |= {"env": eval_env and eval_env.name, "backend": prepared.backend}
-        about |= {"startup_seconds": time.perf_counter() - began, **directory.provenance()}
-        loop = Loop(
-            job, policy, algorithm, evaluator, camera, gate, shared, record, budget, stop, began
-        )
-
-        def conclude(error: BaseException | None) -> None:
-            stopped = isinstance(error, KeyboardInterrupt) or (error is None and stop.signal)
-            status = "interrupted" if stopped else "failed" if error else "finished"
-            try:
-                if error is not None:
-                    loop.salvage(error)
-            finally:
-                result = {"status": status, **_counts(record, algorithm), **about}
-                result["update_mode"] = _MODES[algorithm.mode]
-                result |= {"released_at_step": gate.released_at} if gate else {}
-                if checkpoints.path_in(job.path, "latest").exists():
-                    directory.write_json(job.path / "result.json", result)
-            if error is None or isinstance(error, Interrupted):
-                log.info("%s", summary(job.path, policy.config, result))
-
-        try:
-            with stop.watching(envs, save=lambda: conclude(Interrupted(stop.signal))):
-                loop.run()
-        except (Exception, KeyboardInterrupt) as error:
-            conclude(error)
-            raise
-        conclude(None)
-        if isinstance(algorithm, DataParallel):
-            algorithm.dismiss()
+                parallel.follow()
+        else:
+            if reason:
+                log.warning("This resume is not exact: %s. The learner is as it was.", reason)
+            driven = cast(Algorithm, parallel) if ranks.size > 1 else algorithm
+            loop = Loop(job, driven, None, None, record, began)
+            if source is not None and eval_env is not None:
+                loop.shared_env, camera = shared_batch(source, eval_env), None
+                shares = loop.shared_env is not None
+                if config.eval.video:
+                    camera = stack.enter_context(
+                        closing(Camera(policy, source, config.seed, shares))
+                    )
+                budget = Budget(**saved["training"].get("evaluation", {})) if saved else Budget()
+                parts = Evaluator(policy, eval_env, config.seed), camera, record, budget, shares
+                loop.assessment = Assessment(job.path, algorithm, *parts)
+            with stop.listening():
+                _lead(loop, resolved)
+            parallel.release_ranks()
     stop.raise_if_stopped()
     return record
 
 
+def _lead(loop: Loop, resolved: Resolved) -> None:
+    job, algorithm, (config, _, source, eval_env, _) = loop.job, loop.algorithm, resolved
+    setup, backend = algorithm.setup, None
+    trust.remember(config, job.path)
+    for name, text in job.hydra_files(config).items():
+        write_atomically(job.path / ".hydra" / name, text.encode())
+    (job.path / "result.json").unlink(missing_ok=True)
+    if source is not None and eval_env is not None and config.traits.needs_env:
+        backend = source.fast_backend(config.env.num_envs) or eval_env.backend
+    about: dict[str, Any] = {"env": eval_env and eval_env.name, "backend": backend}
+    about["device"] = str(setup.device)
+    about |= directory.provenance() | {
+        "threads": torch.get_num_threads(),
+        "ranks": setup.ranks.size,
+    }
+    startup = {"startup_seconds": time.perf_counter() - loop.began}
+
+    def conclude(error: BaseException | None) -> None:
+        status = "failed" if error else "finished"
+        if isinstance(error, KeyboardInterrupt) or (error is None and setup.stop.signal):
+            status = "interrupted"
+        try:
+            if error is not None:
+                loop.save_after(error)
+        finally:
+            result = {"status": status, **_counts(loop.record, algorithm), **about, **startup}
+            if checkpoints.path_in(job.path, "latest").exists():
+                directory.write_json(job.path / "result.json", result)
+        if error is None or isinstance(error, Interrupted):
+            log.info("%s", summary(job.path, algorithm, result))
+
+    try:
+        envs = source.batches if source else []
+        with setup.stop.watching(envs, save=lambda: conclude(Interrupted(setup.stop.signal))):
+            loop.run()
+    except (Exception, KeyboardInterrupt) as error:
+        conclude(error)
+        raise
+    conclude(None)
+
+
 def _counts(record: Record, algorithm: Algorithm) -> dict[str, Any]:
-    counts = asdict(record)
-    counted = "env_steps" if algorithm.unit == "steps" else algorithm.unit
-    counts = {"env_steps": 0, counted: counts.pop("steps"), **counts}
-    return counts | {f"{algorithm.unit}_per_second": record.rate} | algorithm.results()
+    counts, unit = asdict(record), algorithm.traits.unit
+    steps = counts.pop("steps")
+    counts = ({"env_steps": steps} if unit == "steps" else {"env_steps": 0, unit: steps}) | counts
+    counts |= {f"{unit}_per_second": record.rate, "update_mode": _MODES[algorithm.mode]}
+    return counts | algorithm.results()

@@ -1,0 +1,1 @@
+"""Each is one `Algorithm` class. `base.py` has the interface."""

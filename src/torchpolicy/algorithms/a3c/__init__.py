@@ -1,0 +1,1 @@
+"""A3C: workers compute gradients, and an engine applies them as they come."""

@@ -1,0 +1,63 @@
+"""A3C (Mnih et al. 2016), as the loop sees it."""
+
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+from pydantic import Field, PositiveInt
+
+from torchpolicy.algorithms.a3c.local_engine import LocalEngine
+from torchpolicy.algorithms.a3c.ray_engine import RayEngine
+from torchpolicy.algorithms.base import Algorithm, Setup
+from torchpolicy.config.schema import Config
+from torchpolicy.config.settings import Traits, Workload
+from torchpolicy.experience.rollout import RolloutSettings
+from torchpolicy.fastpath import Mode
+from torchpolicy.runs.metrics import means
+
+
+class A3C(Algorithm):
+    class Settings(RolloutSettings):
+        workers: PositiveInt = Field(1, le=256)
+
+        may_change: ClassVar[tuple[str, ...]] = (*RolloutSettings.may_change, "workers")
+
+        def workload(self, config: Config) -> Workload:
+            work = super().workload(config)
+            return work._replace(updates=work.updates / self.workers, processes=self.workers)
+
+    traits = Traits(has_workers=True)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._engine = (RayEngine if self.config.engine == "ray" else LocalEngine)(self)
+
+    @property
+    def mode(self) -> Mode:
+        return self._engine.mode
+
+    def advance(self) -> None:
+        self._engine.advance()
+
+    def statistics(self) -> dict[str, float]:
+        reports, self._engine.reports = self._engine.reports, []
+        return means(reports)
+
+    def results(self) -> dict[str, Any]:
+        return super().results() | self._engine.results()
+
+    def paused(self) -> AbstractContextManager[None]:
+        return self._engine.paused()
+
+    def finish(self) -> None:
+        self._engine.finish()
+
+    def recover(self, error: BaseException, in_advance: bool) -> bool:
+        self._engine.close()
+        return super().recover(error, in_advance)
+
+    def load_state(self, state: dict[str, Any]) -> str | None:
+        super().load_state(state)
+        return "A3C's workers never run in the same order twice, and start new episodes"
+
+    def close(self) -> None:
+        self._engine.close()

@@ -1,0 +1,113 @@
+"""An A3C worker: from the weights that it is given to a gradient. Any engine can run it."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+
+from torchpolicy.algorithms.base import Algorithm
+from torchpolicy.algorithms.minibatches import sequences_of
+from torchpolicy.devices import use_threads
+from torchpolicy.envs.source import EnvSource
+from torchpolicy.experience.collecting import needed_columns, open_rollout
+from torchpolicy.experience.rollout import Context
+from torchpolicy.fastpath import Mode, Modes
+from torchpolicy.policy.policy import TorchPolicy
+from torchpolicy.processes.ranks import ALONE
+from torchpolicy.processes.signals import StopRequest
+from torchpolicy.runs.metrics import Tally, Totals
+from torchpolicy.seeding import Stream, derive_seed, seed_process
+
+PUSH_TAGS = ("grad/global_norm", "a3c/staleness")
+
+
+class Worker:
+    def __init__(
+        self,
+        state: dict[str, Any],
+        source: EnvSource,
+        modes: Modes,
+        threads: int,
+        device: torch.device,
+        first_step: int,
+        index: int,
+    ) -> None:
+        use_threads(threads)
+        threadpool_limits(1, "blas")
+        if index > 0:  # they would all say the same
+            logging.getLogger("torchpolicy").setLevel(logging.ERROR)
+        if device.type == "cuda":
+            torch.cuda.set_device(device.index or 0)
+        self.policy = policy = TorchPolicy.from_state(state).to(device)
+
+        def seed(purpose: Stream, *path: int) -> int:  # a resume must not repeat the first episodes
+            return derive_seed(policy.config.seed, purpose, first_step, index, *path)
+
+        seed_process(seed(Stream.GLOBALS))
+        self.modes, self.tally, columns = modes, Tally(), needed_columns(policy.config)
+        context = Context(policy, modes, ALONE, StopRequest(), self.tally, columns)
+        self.rollout = open_rollout(context, source, seed)
+        self._rows = sequences_of(policy, self.rollout) if policy.is_recurrent() else None
+        # Which groups are due is known only when a gradient is applied.
+        batch, mode = self.rollout.batch, modes.learning
+        self.learner = policy.learner.bind(batch, mode, [self._rows], every_group=True)
+
+    def gradient(self, timestep: int, updates: int) -> Tensor:
+        """Of a new rollout, whose moments are then in `rollout.moments`."""
+        self.rollout.collect(timestep)
+        self.policy.updater.updates = updates
+        gradient = self.learner.gradient(timestep, self._rows)
+        self.tally.add(self.learner.tags, gradient.statistics)
+        return gradient.flat
+
+    def report(self) -> Totals:
+        if self.tally.rows:
+            self.tally.add_each(self.rollout.statistics())
+        return self.tally.take()
+
+
+class Engine(ABC):
+    """Runs the workers, applies their gradients, and keeps the algorithm's counts."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        assert algorithm.setup.source is not None
+        self.algorithm, self.policy, self.stop = algorithm, algorithm.policy, algorithm.setup.stop
+        self.env_name = algorithm.setup.source.batches[0].name
+        self.reports: list[Totals] = []
+        self.mode = Mode.EAGER
+
+    def new_worker(self, device: torch.device) -> Callable[[int], Worker]:
+        """From the present weights. It takes the worker's index, in the worker's own process."""
+        setup, threads, steps = self.algorithm.setup, torch.get_num_threads(), self.algorithm.steps
+        assert setup.source is not None
+        return partial(
+            Worker, self.policy.state(), setup.source, setup.modes, threads, device, steps
+        )
+
+    @abstractmethod
+    def advance(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def paused(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def finish(self) -> None:
+        return None
+
+    def results(self) -> dict[str, Any]:
+        return {}
+
+
+def pulled(policy: TorchPolicy) -> list[Tensor]:
+    """What a worker gets back for a gradient."""
+    modules = [*policy.network.normalizers.values(), policy.targets]
+    flats = [policy.updater.flat, *(target.flat for target in policy.updater.targets.values())]
+    return flats + [buffer for module in modules for buffer in module.buffers()]

@@ -1,0 +1,107 @@
+"""A dynamics model as a tensor env, whose episodes branch off from real states."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpolicy.algorithms.dyna.dynamics import Dynamics
+from torchpolicy.envs.tensor import TensorEnvs
+from torchpolicy.envs.tensor_env import TensorEnv
+from torchpolicy.experience.replay import Replay
+from torchpolicy.fastpath import Modes
+from torchpolicy.spaces.columns import NEXT
+from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors
+from torchpolicy.spaces.masks import MASK
+
+
+class Rules(NamedTuple):
+    horizon: int
+    penalty: float = math.inf  # if finite, leaving the valid range terminates an episode with it
+    max_novelty: float = math.inf  # past this an episode is cut, and the critic takes over
+    curiosity: float = 0.0  # the reward for each e-fold of novelty
+    reward_clip: float = math.inf
+
+
+class Imagined(TensorEnv):
+    """Its state is the replay's, and how novel the step to it was."""
+
+    float_type = None
+    rules: Tensor
+    extremes: Tensor  # of what each of the user's functions has returned
+
+    def __init__(self, dynamics: Dynamics, replay: Replay) -> None:
+        super().__init__()
+        self.observation_space, self.action_space, _ = dynamics.spaces
+        self._obs = Leaves("obs", self.observation_space)
+        self._actions = Leaves("action", self.action_space)
+        self.model, self._dynamics, self._replay = dynamics.model, dynamics, replay
+        self._starts, self.calls_users_code = np.zeros(1, int), bool(dynamics.functions)
+        device = self.model.device
+        self.register_buffer("rules", torch.tensor(Rules(1), device=device))
+        self.register_buffer("extremes", torch.zeros(len(dynamics.functions), 2, device=device))
+
+    def reset(self, rng: np.random.Generator, count: int) -> Arrays:
+        rows = self._starts[rng.integers(len(self._starts), size=count)]
+        state = {name: self._replay.columns[name].take(rows, 0) for name in self._replay.states}
+        return state | {"novelty": np.zeros(count, np.float32)}
+
+    def noise(self, rng: np.random.Generator, count: int) -> Arrays:
+        return self.model.noise(rng, count) | {"ending": rng.random(count, np.float32)}
+
+    def step(self, state: Tensors, action: Any, noise: Tensors) -> tuple[Tensors, Tensor, Tensor]:
+        _, penalty, _, curiosity, limit = self.rules.unbind()
+        actions = {name: leaf.pick(action) for name, leaf in self._actions.items()}
+        outputs = self._dynamics.step(state | actions | noise)
+        for index, name in enumerate(self._dynamics.functions):
+            values = torch.cat([self.extremes[index], outputs[name]])
+            self.extremes[index] = torch.stack([values.min(), values.max()])
+        novelty = outputs["novelty"]
+        reward = outputs["reward"].clamp(-limit, limit) + curiosity * novelty.clamp(min=1).log()
+        terminated = noise["ending"] < outputs["termination"]
+        lost = outputs["out_of_range"] & ~terminated & (penalty < math.inf)
+        following = {name: outputs[NEXT + name] for name in self._replay.states}
+        return (
+            following | {"novelty": novelty},
+            reward.where(~lost, reward + penalty),
+            terminated | lost,
+        )
+
+    def observe(self, state: Tensors) -> Any:
+        return self._obs.nest(state)
+
+    def action_masks(self, state: Tensors) -> Tensor | None:
+        return state.get(MASK)
+
+    def truncated(self, state: Tensors, steps: Tensor) -> Tensor:
+        horizon, _, max_novelty, *_ = self.rules.unbind()
+        return (steps >= horizon) | (state["novelty"] > max_novelty)
+
+    def follow(self, starts: np.ndarray, rules: Rules) -> None:
+        """`starts` are the rows of the replay that episodes may start from."""
+        self._starts = starts
+        self.rules.copy_(torch.tensor(rules))
+        self.extremes.zero_()  # programs are tried out before the first fit, on states at infinity
+
+    def check_functions(self) -> None:
+        extremes = self.extremes.numpy(force=True)
+        self._dynamics.check(dict(zip(self._dynamics.functions, extremes, strict=True)))
+
+
+class ImaginedEnvs(TensorEnvs):
+    clips_rewards = True  # but not its penalties
+
+    def __init__(self, dynamics: Dynamics, replay: Replay, count: int, modes: Modes) -> None:
+        self.imagined = Imagined(dynamics, replay)
+        super().__init__("the dynamics model", self.imagined, count, dynamics.spaces.masked, modes)
+        self._checks_masks, self._floats_suffice = False, True  # it may imagine an empty mask
+
+    def check(self) -> None:
+        self.imagined.check_functions()
+        super().check()
+
+    def check_steps(self, steps: Tensors) -> None:
+        self.imagined.check_functions()
+        super().check_steps(steps)

@@ -1,0 +1,114 @@
+"""Epochs over a rollout."""
+
+import math
+from typing import ClassVar
+
+import numpy as np
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+
+from torchpolicy.algorithms.base import Algorithm
+from torchpolicy.config.schema import Config
+from torchpolicy.config.settings import Workload
+from torchpolicy.errors import UserError
+from torchpolicy.experience.advantages import Discounts
+from torchpolicy.experience.rollout import Rollout, RolloutSettings
+from torchpolicy.policy.policy import TorchPolicy
+from torchpolicy.seeding import Stream
+
+
+class EpochLoss(Discounts):
+    target_kl: PositiveFloat | None = None
+
+
+class EpochSettings(RolloutSettings):
+    loss: EpochLoss
+    minibatch_size: PositiveInt | None = None
+    epochs: PositiveInt = 1
+
+    may_change: ClassVar[tuple[str, ...]] = (
+        *RolloutSettings.may_change,
+        "epochs",
+        "minibatch_size",
+    )
+
+    def updates_per_rollout(self, config: Config) -> int:
+        size = self.rollout_size(config)
+        return self.epochs * math.ceil(size / (self.minibatch_size or size))
+
+    def check(self, config: Config) -> None:
+        super().check(config)
+        check_sequences_fit(config, self.minibatch_size)
+
+    def workload(self, config: Config) -> Workload:
+        work = super().workload(config)
+        return work._replace(rows=min(self.minibatch_size or work.rows, work.rows))
+
+
+def check_sequences_fit(config: Config, minibatch_size: int | None) -> None:
+    if (length := config.model.sequence_length) and length > (minibatch_size or length):
+        raise UserError(f"model.sequence_length={length} must not exceed minibatch_size.")
+
+
+def sequences_of(policy: TorchPolicy, rollout: Rollout, most_rows: int | None = None) -> np.ndarray:
+    """The rollout's rows for a recurrent model, [sequences, steps], so that none needs padding."""
+    length = rollout.size // rollout.env.num_envs
+    divisors = [n for n in range(1, min(length, most_rows or length) + 1) if length % n == 0]
+    nearest = min(divisors, key=lambda n: (n < 8, abs(math.log(n / 32))))
+    by_env = np.arange(rollout.size).reshape(length, -1).T
+    return by_env.reshape(-1, policy.config.model.sequence_length or nearest)
+
+
+def near_equal_parts(units: np.ndarray, rows_at_most: int) -> list[np.ndarray]:
+    """So that no minibatch is left with a row or two. A unit is a row, or a sequence of rows."""
+    count = math.ceil(len(units) / (rows_at_most // units[0].size))
+    return np.array_split(units, count) if count > 1 else [units]
+
+
+class Minibatches:
+    def __init__(self, algorithm: Algorithm, rollout: Rollout) -> None:
+        policy, self._ranks = algorithm.policy, algorithm.setup.ranks
+        self._settings: EpochSettings = algorithm.settings
+        self.rng = np.random.default_rng(algorithm.seed(Stream.MINIBATCHES))
+        size = self._settings.minibatch_size or rollout.size
+        self._units: np.ndarray = np.arange(rollout.size)  # what gets shuffled
+        if policy.is_recurrent():
+            self._units = sequences_of(policy, rollout, size)
+        self._shuffled = self._units.copy()
+        self._parts = near_equal_parts(self._shuffled, size)
+        is_whole = self._parts[0].shape == (rollout.size,)
+        self._rows = [None if is_whole else part for part in self._parts]
+        self._batch = dict(rollout.batch)
+        if self._ranks.size > 1 and policy.config.loss.options.get("normalize_advantages"):
+            self._batch["advantage_moments"] = torch.ones(2, dtype=torch.float32)
+        self._learner = algorithm.learner_on(self._batch, self._rows)
+        if self._settings.loss.target_kl is not None and "policy/kl" not in self._learner.tags:
+            raise UserError("loss.target_kl needs a loss that reports the statistic policy/kl.")
+
+    def learn(self, timestep: int) -> None:
+        learner, limit, has_stepped = self._learner, self._settings.loss.target_kl, False
+        for _ in range(self._settings.epochs):
+            if len(self._parts) > 1:
+                self._shuffled[...] = self.rng.permutation(self._units)  # the parts are views of it
+            shared = self._advantage_moments() if "advantage_moments" in self._batch else None
+            for index, rows in enumerate(self._rows):
+                if shared is not None:
+                    self._batch["advantage_moments"].copy_(shared[index])
+                gradient = learner.gradient(timestep, rows)
+                if limit is not None and has_stepped:
+                    kl = gradient.statistics[learner.tags.index("policy/kl")]
+                    if kl > 1.5 * limit:
+                        return
+                learner.apply_and_log(gradient, timestep)
+                has_stepped = True
+
+    def _advantage_moments(self) -> Tensor:
+        """The mean and deviation of each minibatch, over all the ranks' parts of it."""
+        parts = [self._batch["advantages"][rows.ravel()].double() for rows in self._parts]
+        sums = torch.tensor(
+            [[len(x), x.sum(), x.square().sum()] for x in parts], dtype=torch.float64
+        )
+        count, total, squares = self._ranks.add_up(sums).T
+        variance = (squares - total.square() / count).clamp(min=0) / (count - 1)
+        return torch.stack([total / count, variance.sqrt()], dim=1)

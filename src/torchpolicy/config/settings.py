@@ -1,0 +1,100 @@
+"""What an algorithm declares of itself, and how its name leads to it."""
+
+import pkgutil
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from pydantic import BaseModel
+
+from torchpolicy.config.schema import Section, Target
+from torchpolicy.config.targets import locate
+from torchpolicy.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    from torchpolicy.config.schema import Config
+
+# By name, so that loading a policy imports no algorithm.
+BUILT_IN = {
+    "a3c": "torchpolicy.algorithms.a3c.algorithm.A3C",
+    "a2c": "torchpolicy.algorithms.on_policy.A2C",
+    "ppo": "torchpolicy.algorithms.on_policy.PPO",
+    "bc": "torchpolicy.algorithms.cloning.algorithm.Cloning",
+    "dyna": "torchpolicy.algorithms.dyna.algorithm.Dyna",
+}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """All that the rest of the package asks about an algorithm."""
+
+    needs_env: bool = True  # if not, it learns from `data.source`, and an env only evaluates
+    unit: str = "steps"  # what its `steps` count: real env steps, or "samples"
+    trains_critic: bool = True  # if not, a run that starts from its policy fine-tunes it
+    validates: bool = False  # its released weights are the best checkpoint, and the default one
+    costly_steps: bool = False  # real steps are spent on nothing but learning, where possible
+    explores: bool = False  # it follows `exploration`, and need not learn from its own samples
+    has_workers: bool = False  # its envs and GPUs are used by other processes, through `engine`
+    data_parallel: bool = False  # it can run under torchrun
+
+
+class Workload(NamedTuple):
+    """A run's rough size, from which `auto` chooses a mode, threads and a device."""
+
+    updates: float = 0  # over all ranks
+    rows: int = 1  # in one update
+    rollout_rows: int = 0
+    processes: int = 1
+    other_weights: int = 0  # beside the policy's
+
+
+class Settings(Section):
+    """An algorithm's own keys. Those under `loss` are kept from the loss function."""
+
+    loss: Section = Section()
+
+    may_change: ClassVar[tuple[str, ...]] = ()  # on a resume, beside the keys of every run
+    fixed: ClassVar[tuple[str, ...]] = ()  # keys of every run that may not change for this one
+    unused: ClassVar[tuple[str, ...]] = ()  # keys of every run that have no effect on this one
+    length: ClassVar[str] = "total_steps"  # the key that says how long a run is
+
+    @property
+    def data_source(self) -> str | None:
+        source: str | None = getattr(getattr(self, "data", None), "source", None)
+        return source
+
+    def check(self, config: "Config") -> None:
+        """Refuses values that do not fit together."""
+
+    def workload(self, config: "Config") -> Workload:
+        return Workload()
+
+
+def algorithm_named(name: object) -> Any:
+    if name is None:
+        raise UserError("loss.algorithm is missing.\nAdd +loss.algorithm=NAME.")
+    if name not in BUILT_IN and "." not in str(name):
+        raise UserError(f"loss.algorithm={name} does not exist.\n{suggest(str(name), BUILT_IN)}")
+    base = pkgutil.resolve_name("torchpolicy.algorithms.base.Algorithm")
+    return locate("loss.algorithm", Target(_target_=BUILT_IN.get(str(name), str(name))), base)
+
+
+def keys_of(section: Any, prefix: str = "") -> set[str]:
+    """The dotted keys that a class of settings declares."""
+    keys = set()
+    for name, field in section.model_fields.items():
+        keys.add(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys |= keys_of(field.annotation, f"{prefix}{name}.")
+    return keys
+
+
+def loss_keys(algorithm: Any) -> set[str]:
+    return set(algorithm.Settings.model_fields["loss"].annotation.model_fields)
+
+
+def refuse_if_anothers(key: str, name: str) -> None:
+    """If it is a key of some built-in algorithm, but not of the one that is named."""
+    owners = [x for x in BUILT_IN if key in keys_of(algorithm_named(x).Settings)]
+    if owners and key not in keys_of(algorithm_named(name).Settings):
+        instead = " or ".join(f"loss={owner}" for owner in owners)
+        raise UserError(f"{key} has no effect with loss={name}.\nRemove it, or use {instead}.")

@@ -1,0 +1,1 @@
+"""Acting in envs and recording it: rollouts, transitions, a replay, whole episodes."""

@@ -1,0 +1,1 @@
+"""TorchPolicy, the network inside it, and the one update."""

@@ -1,0 +1,153 @@
+"""The only update: one flat gradient, averaged across ranks, clipped, and given to an optimizer."""
+
+import time
+from collections.abc import Iterable
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpolicy.errors import UserError
+from torchpolicy.fastpath import Mode, Program, Repeated
+from torchpolicy.policy.objective import Objective
+from torchpolicy.policy.updater import Updater
+from torchpolicy.processes.ranks import ALONE, Ranks
+from torchpolicy.runs.metrics import Tally
+from torchpolicy.spaces.leaves import Arrays, Tensors, as_tensors
+
+_NONE: frozenset[str] = frozenset()
+
+
+class Gradient(NamedTuple):
+    flat: Tensor  # the next one overwrites it
+    statistics: list[float]  # by the learner's `tags`
+    outputs: Tensors
+
+
+class Learner:
+    """A trainer `bind`s it to a batch that is refilled in place, and then takes `step`s on rows of
+    that. Other callers bring their arrays to `gradient_of`."""
+
+    def __init__(self, objective: Objective, updater: Updater, mode: Mode) -> None:
+        self.objective, self.updater, self._mode = objective, updater, mode
+        self._repeated = Repeated(objective, objective.module, mode)
+        self._programs: dict[object, tuple[Arrays, Program]] = {}
+        self._batch: Tensors = {}
+        self._ranks, self._every_group = ALONE, False
+        self._tally: Tally | None = None
+        self._warm_up: tuple[int, Tensor] | None = None
+
+    def bind(
+        self,
+        batch: Tensors,
+        mode: Mode,
+        minibatches: Iterable[np.ndarray | None] = (),
+        ranks: Ranks = ALONE,
+        tally: Tally | None = None,
+        every_group: bool = False,
+    ) -> "Learner":
+        """The shapes of any `minibatches` are made ready now, rather than at their first step.
+        A group that is not due costs nothing, unless gradients are wanted for `every_group`."""
+        self._every_group = every_group
+        vars(self).pop("_logged_tags", None)
+        self._batch, self._mode, self._ranks, self._programs = batch, mode, ranks, {}
+        self._tally, self._warm_up = tally, self.objective.warm_up(batch)
+        for rows in minibatches:
+            self._program(rows)
+        return self
+
+    @property
+    def updates(self) -> int:
+        """By any learner of this model."""
+        return self.updater.updates
+
+    @property
+    def mode(self) -> Mode:
+        """How its gradients really run."""
+        return min((program.mode for _, program in self._programs.values()), default=self._mode)
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        tags = self.objective.statistics
+        return tags if self._ranks.size == 1 else (*tags, "time/allreduce_latency")
+
+    def step(
+        self, timestep: int, rows: np.ndarray | None = None, share: float | None = None
+    ) -> Gradient:
+        """`rows` are indices into the batch: [B], or [B, steps] for a recurrent model."""
+        if rows is not None:
+            rows = np.asarray(rows)
+            if rows.dtype.kind not in "iu" or not rows.size:
+                raise UserError("rows must be one or more indices. For a mask, use np.flatnonzero.")
+        gradient = self.gradient(timestep, rows, share)
+        self.apply_and_log(gradient, timestep)
+        return gradient
+
+    def gradient(
+        self,
+        timestep: int,
+        rows: np.ndarray | None = None,
+        share: float | None = None,
+    ) -> Gradient:
+        """Of some rows of the batch, or all. It is a mean over the ranks, in which this one's
+        `share` is an equal one unless it is given."""
+        inputs, program = self._program(rows)
+        if rows is not None:
+            inputs["rows"][...] = rows
+        if self.objective.varies:
+            for name, array in self._inputs_at(timestep, rows).items():
+                inputs[name][...] = array
+        program.run()
+        flat, statistics = program.outputs["gradient"], program.outputs["statistics"]
+        if self._warm_up is not None and timestep < self._warm_up[0]:
+            flat.mul_(self._warm_up[1])
+        if self._ranks.size == 1:
+            return Gradient(flat, statistics.tolist(), program.outputs)
+        # In one all-reduce. With the statistics in it, all ranks stop at the same KL.
+        message = torch.cat([flat, statistics.to(flat.device)])
+        message *= 1 / self._ranks.size if share is None else share
+        began = time.perf_counter()
+        means = self._ranks.add_up(message)[len(flat) :].tolist()
+        return Gradient(
+            message[: len(flat)], [*means, time.perf_counter() - began], program.outputs
+        )
+
+    def gradient_of(self, batch: Arrays, timestep: int) -> Gradient:
+        """Of new arrays, for every group."""
+        rows = len(next(iter(batch.values())))
+        inputs = batch | self.objective.inputs_at(timestep, self.updates, rows)
+        outputs = as_tensors(self._repeated(inputs))
+        return Gradient(outputs["gradient"], outputs["statistics"].tolist(), outputs)
+
+    def apply_and_log(self, gradient: Gradient, timestep: int) -> None:
+        norm = self.updater.apply(gradient.flat, timestep)
+        if self._tally is not None:
+            self._tally.add(self._logged_tags, [*gradient.statistics, norm])
+
+    @cached_property
+    def _logged_tags(self) -> tuple[str, ...]:
+        return *self.tags, "grad/global_norm"
+
+    def _inputs_at(self, timestep: int, rows: np.ndarray | None) -> Arrays:
+        count = len(next(iter(self._batch.values()))) if rows is None else rows.size
+        update = self.updates * self._ranks.size + self._ranks.rank
+        return self.objective.inputs_at(timestep, update, count)
+
+    def _program(self, rows: np.ndarray | None) -> tuple[Arrays, Program]:
+        skipped = (
+            _NONE if self._every_group or not self.updater.periodic else self.updater.skipped()
+        )
+        key = None if rows is None else rows.shape, skipped
+        if key not in self._programs:
+            inputs = self._inputs_at(0, rows) | (
+                {} if rows is None else {"rows": np.array(rows, np.int64)}
+            )
+            function = partial(self.objective, skipped=skipped)
+            bound = self._batch | as_tensors(inputs)
+            self._programs[key] = (
+                inputs,
+                Program(function, self.objective.module, bound, self._mode),
+            )
+        return self._programs[key]

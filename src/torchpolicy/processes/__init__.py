@@ -1,0 +1,1 @@
+"""Child processes, torchrun's ranks, Ray, and signals."""

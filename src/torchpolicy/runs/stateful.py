@@ -1,0 +1,97 @@
+"""The one interface through which the parts of a run are saved and restored."""
+
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict, deque
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchpolicy.errors import UserError
+
+
+class Stateful(ABC):
+    @abstractmethod
+    def state(self) -> Any:
+        """Numbers, text, arrays and tensors, in any nest of lists, and dicts with text as keys."""
+
+    @abstractmethod
+    def load_state(self, state: Any) -> str | None:
+        """Tensors come back as arrays. If it cannot go on exactly as it would have, says why."""
+
+    def abandon(self) -> None:
+        """An error has cut its work short, and it is about to be saved."""
+        return None
+
+    def statistics(self) -> dict[str, float]:
+        return {}
+
+    def close(self) -> None:
+        return None
+
+
+class Attributes(Stateful):
+    """Some attributes of an object: numbers, text, arrays and tensors, in dicts, lists, tuples and
+    sets. An attribute that is a Counter, a defaultdict or a deque stays one."""
+
+    def __init__(self, owner: object, *names: str) -> None:
+        self._owner, self._names = owner, names
+
+    def state(self) -> list[Any]:
+        return [_plain(getattr(self._owner, name), name) for name in self._names]
+
+    def load_state(self, state: list[Any]) -> None:
+        for name, saved in zip(self._names, state, strict=True):
+            present, value = getattr(self._owner, name), _original(saved)
+            if isinstance(present, Counter | defaultdict | deque):
+                present.clear()
+                (present.extend if isinstance(present, deque) else present.update)(value)
+            elif isinstance(present, Tensor) and isinstance(value, Tensor):
+                setattr(self._owner, name, value.to(present.device))
+            else:
+                setattr(self._owner, name, value)
+
+
+class RandomStream(Stateful):
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._bits = rng.bit_generator
+
+    def state(self) -> Any:
+        return self._bits.state
+
+    def load_state(self, state: Any) -> None:
+        self._bits.state = state
+
+
+def _plain(value: Any, name: str) -> Any:
+    """Marks the types that a checkpoint would otherwise lose."""
+    if isinstance(value, dict):
+        if all(isinstance(key, str) for key in value):
+            return {key: _plain(x, name) for key, x in value.items()}
+        return {"$dict": [_plain(list(pair), name) for pair in value.items()]}
+    if isinstance(value, list | deque | tuple | set):
+        items = [_plain(x, name) for x in value]
+        if isinstance(value, list | deque):
+            return items
+        return {"$set" if isinstance(value, set) else "$tuple": items}
+    if isinstance(value, Tensor):
+        return {"$tensor": value}
+    if value is None or isinstance(value, str | int | float | np.ndarray | np.generic):
+        return value
+    raise UserError(
+        f"{name} holds a {type(value).__name__}, which cannot be saved.\n"
+        "Keep numbers, text, arrays and tensors there, or write a Stateful for it."
+    )
+
+
+def _original(saved: Any) -> Any:
+    if isinstance(saved, list):
+        return [_original(x) for x in saved]
+    if not isinstance(saved, dict):
+        return saved
+    kinds: dict[str, Any] = {"$dict": dict, "$set": set, "$tuple": tuple, "$tensor": torch.tensor}
+    for mark, kind in kinds.items():
+        if mark in saved:
+            return kind(_original(saved[mark]))
+    return {key: _original(x) for key, x in saved.items()}

@@ -1,0 +1,170 @@
+"""The one place where a run's config is completed, from its start, its env and its dataset."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torchpolicy.config.composition import Job, key_of
+from torchpolicy.config.schema import Config
+from torchpolicy.config.trust import ACTING, Origin
+from torchpolicy.config.validation import parse
+from torchpolicy.data import conforming, sources
+from torchpolicy.data.dataset import Dataset
+from torchpolicy.data.minari_format import added_wrappers, read_minari
+from torchpolicy.data.npz_format import read_npz
+from torchpolicy.envs.base import BatchedEnv, may_give_masks
+from torchpolicy.envs.source import EnvSource
+from torchpolicy.envs.vector import VectorEnvs
+from torchpolicy.errors import UserError, first_line
+from torchpolicy.experience.collecting import needed_columns
+from torchpolicy.policy.policy import TorchPolicy
+from torchpolicy.spaces.leaves import Spaces
+from torchpolicy.training.opening import open_envs
+
+log = logging.getLogger(__name__)
+
+
+class Resolved(NamedTuple):
+    config: Config
+    spaces: Spaces
+    source: EnvSource | None = None  # an algorithm may need no env
+    eval_env: BatchedEnv | None = None
+    dataset: Dataset | None = None
+
+
+def resolve(
+    job: Job,
+    start: dict[str, Any] | None,
+    make_env: Callable[[], Any] | None,
+    stack: ExitStack,
+    resuming: bool = False,
+    evaluates: bool = True,
+) -> Resolved:
+    """`start` is the checkpoint that `init_from` names. The config that this gives is final."""
+    config = job.config if resuming else adapt_to_start(job, start, make_env is not None)
+    with_env = partial(_with_env, stack=stack, evaluates=evaluates)
+    # An algorithm that also takes real steps has saved the rows that it read.
+    if not config.settings.data_source or (resuming and config.traits.needs_env):
+        found = with_env(config, make_env)
+    else:
+        found = _with_dataset(config, make_env, job.trusts, with_env)
+    values, env = found.config.to_dict(), found.eval_env
+    if isinstance(env, VectorEnvs) and env.num_envs != config.env.num_envs:
+        if any(override.startswith("env.num_envs=") for override in job.overrides):
+            raise UserError(
+                f"env.num_envs has no effect: the vector env has {env.num_envs}. Remove it."
+            )
+        values["env"]["num_envs"] = env.num_envs
+    values |= config.algorithm.complete(found.config, found.spaces, found.dataset)
+    return found._replace(config=parse(values))
+
+
+def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool) -> Config:
+    """RL from a clone fine-tunes it, by default with the clone's env and model."""
+    values, typed = job.config.to_dict(), {key_of(override) for override in job.overrides}
+    if start and "model.normalize_images" not in typed:  # the weights were trained for it
+        values["model"]["normalize_images"] = parse(start["config"]).model.normalize_images
+    clone = parse(start["config"]) if start and not start["has_critic"] else None
+    if start is None or clone is None or not job.config.traits.trains_critic:
+        if keys := sorted(key for key in typed if key.startswith("fine_tune.")):
+            raise UserError(
+                f"{keys[0]} has no effect unless init_from is a loss=bc run. Remove it."
+            )
+        return parse(values | {"fine_tune": None})
+    origin = Origin.of_run(Path(str(job.config.init_from)), job.trusts)
+    typed_groups = {key.partition(".")[0] for key in typed}
+    names_env = bool(typed & {"env", "env.id", "experiment"}) and job.config.env.id != clone.env.id
+    if not (env_from_python or names_env):
+        if clone.env.id is None:
+            raise UserError("the cloned policy names no env.\nAdd env.id=ID.")
+        origin.check_env(clone.env, given=job.config.env)
+        values["env"] = job.config.env.filled_from(clone.env.model_dump(by_alias=True))
+        if "env.action_masks" not in typed:
+            values["env"]["action_masks"] = clone.env.action_masks
+    if not typed_groups & {"model", "experiment"}:
+        origin.check(clone, *ACTING)
+        TorchPolicy.from_state(start)  # refuses a config that its weights do not fit
+        values["model"] = clone.to_dict()["model"]
+        values["model"].pop("sequence_length", None)  # it need not divide a rollout
+    if settings := values["fine_tune"]:
+        if settings["critic_steps"] is None:
+            settings["critic_steps"] = min(job.config.total_steps // 10, 10_000)
+        job.config.algorithm.fine_tune(values, typed)
+    return parse(values)
+
+
+def _with_env(
+    config: Config, make_env: Callable[[], Any] | None, stack: ExitStack, evaluates: bool
+) -> Resolved:
+    source, env = open_envs(config, make_env, stack, evaluates)
+    return Resolved(config, env.spaces, source, env)
+
+
+def _with_dataset(
+    config: Config,
+    make_env: Callable[[], Any] | None,
+    trusts: bool,
+    with_env: Callable[..., Resolved],
+) -> Resolved:
+    values, needs_env = config.to_dict(), config.traits.needs_env
+    values["data"]["source"] = source = sources.absolute(config.settings.data_source)
+    actions, config = values["data"].get("actions", "auto"), parse(values)
+    # A Minari dataset may add to the env's settings; a .npz file may need the env to be understood.
+    dataset = None if sources.is_npz(source) else read_minari(source)
+    found = None
+    if dataset and dataset.env and not make_env and config.env.id in (None, dataset.env["id"]):
+        found = _with_datasets_env(
+            config, dataset, Origin(source, dataset.folder, trusts), with_env
+        )
+    elif make_env or config.env.id:
+        found = with_env(config, make_env)
+    if found is None and needs_env:
+        raise UserError(
+            f"loss={config.loss.algorithm} needs an env for its real steps.\nAdd env.id=ID."
+        )
+    known = found.spaces.observation if found else None
+    dataset = dataset or read_npz(
+        Path(source), known, finals=needs_env or "next_obs" in needed_columns(config)
+    )
+    if actions != "auto" and (found or dataset.spaces):
+        raise UserError("data.actions has no effect, since the action space is known. Remove it.")
+    if found is not None and found.eval_env is not None:
+        conforming.check_shapes(dataset, found.spaces, found.eval_env.name)
+    else:
+        spaces = dataset.spaces or conforming.infer_spaces(dataset, actions)
+        conforming.check_shapes(dataset, spaces, "its own space")
+        masks = may_give_masks(spaces.observation, spaces.action, config.env.action_masks)
+        found = Resolved(config, spaces._replace(masked=masks and dataset.masks is not None))
+        log.info("With no env, there is no evaluation. The spaces are %s and %s.", *spaces[:2])
+        if dataset.spaces is None:
+            log.info("They are inferred from the data. If wrong, give env.id or data.actions.")
+    if dataset.masks is not None and not found.spaces.masked:
+        log.warning("The dataset's action masks are not used, since the policy will get none.")
+    conforming.conform(dataset, found.spaces)
+    return found._replace(dataset=dataset)
+
+
+def _with_datasets_env(
+    config: Config, dataset: Dataset, origin: Origin, with_env: Callable[..., Resolved]
+) -> Resolved | None:
+    assert dataset.env is not None
+    try:
+        named = parse(config.to_dict() | {"env": config.env.filled_from(dataset.env)})
+        origin.check_env(named.env, given=config.env)
+        if dataset.all_wrappers and not config.env.wrappers:
+            with closing(EnvSource(named.env).factory()) as registered:
+                added = dataset.env | {"wrappers": added_wrappers(dataset, registered.spec)}
+            named = parse(config.to_dict() | {"env": config.env.filled_from(added)})
+            origin.check_env(named.env, given=config.env)
+        found = with_env(named, None)
+        conforming.check_shapes(dataset, found.spaces, dataset.env["id"])
+    except Exception as error:  # whatever keeps a simulator from running, cloning can do without
+        if config.env.id or config.env.kwargs or config.env.wrappers or config.traits.needs_env:
+            raise  # unless the user has asked for it
+        reason = str(error) if isinstance(error, UserError) else first_line(error)
+        log.warning("The dataset's env, %s, cannot be used: %s", dataset.env["id"], reason)
+        return None
+    return found
