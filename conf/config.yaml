@@ -5,6 +5,7 @@ defaults:
   - model: auto
   - schedule: linear
   - exploration: sample
+  - tracker: null
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: default
@@ -28,6 +29,12 @@ eval:
   episodes: 10
   max_steps: null     # cuts an episode; null: past any time limit, and at 10,000 to 30,000
   video: false        # adds a clip of each evaluation to TensorBoard
+  stop_at: null       # ends the run at the first evaluation that reaches this return
+  patience: null      # ends it after so many evaluations in a row with no new best
+  env:                # a held-out env for evaluation; what is not given is training's
+    id: null          # another id inherits no kwargs
+    kwargs: {}        # +eval.env.kwargs.NAME=VALUE
+    wrappers: null
 checkpoint:
   every: null         # env steps; null: a tenth of the run, or 5 minutes; 0: only at the end
 log_every: null       # env steps; null: a hundredth of the run, or 10 seconds
@@ -39,6 +46,7 @@ engine: local         # ray: A3C's workers are Ray actors, here or on the cluste
 rank_timeout: 900     # seconds that the ranks of a torchrun job wait for each other
 groups: {}            # parts of the model with their own lr, grad_clip, every or target_rate
 hooks: null           # a subclass of torchpolicy.Hooks: +hooks._target_=my_module.MyHooks
+callbacks: []         # subclasses of torchpolicy.Callback: [{_target_: my_module.Curriculum}]
 
 hydra:
   help:

@@ -11,9 +11,12 @@ from helpers import ROOT, command, scalars
 
 import torchpolicy
 
-EXTENDING = "".join((ROOT / f"docs/{x}.md").read_text() for x in ("extending", "tensor-envs"))
+EXTENDING = "".join(
+    (ROOT / f"docs/{x}.md").read_text() for x in ("extending", "tensor-envs", "callbacks")
+)
 COMMANDS = re.findall(r"^torchpolicy (train .*)", EXTENDING, re.MULTILINE)
 LOGGED = {"my_env": "episode/arrived", "calm": "loss/calm", "my_hooks": "model/largest_weight"}
+LOGGED["my_curriculum"] = "curriculum/gravity"
 
 
 @pytest.mark.parametrize("line", COMMANDS)
@@ -49,6 +52,6 @@ def test_dynas_own_functions_train(tmp_path, monkeypatch, train):
 
 def test_the_readmes_python_runs(tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    script = code + "print(actions.shape, extra['value'][0] > 20)"
+    script = code + "print(action in (0, 1), policy.compute_actions(obs[None])[2]['value'][0] > 20)"
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
-    assert output.endswith("(1,) True\n")
+    assert output.endswith("True True\n")

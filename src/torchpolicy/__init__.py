@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from torchpolicy.agents import evaluate, record
     from torchpolicy.algorithms.base import Algorithm
     from torchpolicy.api import load, load_dynamics, train
     from torchpolicy.config.settings import Traits
@@ -12,17 +13,23 @@ if TYPE_CHECKING:
     from torchpolicy.experience.rollout import RolloutSettings
     from torchpolicy.policy.hooks import Hooks
     from torchpolicy.policy.policy import TorchPolicy
+    from torchpolicy.runs.history import history
+    from torchpolicy.training.callbacks import Callback
 
 __all__ = [
     "Algorithm",
+    "Callback",
     "Hooks",
     "RolloutSettings",
     "TensorEnv",
     "TorchPolicy",
     "Traits",
     "UserError",
+    "evaluate",
+    "history",
     "load",
     "load_dynamics",
+    "record",
     "train",
 ]
 
@@ -34,6 +41,10 @@ _HOMES = {
     "TensorEnv": "envs.tensor_env",
     "TorchPolicy": "policy.policy",
     "UserError": "errors",
+    "Callback": "training.callbacks",
+    "evaluate": "agents",
+    "history": "runs.history",
+    "record": "agents",
     "load": "api",
     "load_dynamics": "api",
     "train": "api",

@@ -31,7 +31,14 @@ def _dispatch(arguments: list[str]) -> None:
         from torchpolicy.training.launch import train_from_command_line
 
         return train_from_command_line(arguments[1:])
-    options = vars(_parser().parse_args(arguments))
+    parser = _parser()
+    known, rest = parser.parse_known_args(arguments)
+    options = vars(known)
+    if "overrides" in options:  # those that follow a flag
+        options["overrides"] += [each for each in rest if not each.startswith("-")]
+        rest = [each for each in rest if each.startswith("-")]
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if options["command"] == "report":  # which needs no torch
         from torchpolicy.reports.report import report
 
@@ -60,6 +67,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--trust", action="store_true", help="run any code that it names")
     evaluate.add_argument("--episodes", type=int, help="default: the run's eval.episodes")
     for command in (evaluate, record):
+        command.add_argument(
+            "overrides", nargs="*", help="of the env: env.id=ID, +env.kwargs.NAME=VALUE, ..."
+        )
         command.add_argument("--seed", type=int, help="default: the run's seed")
         command.add_argument(
             "--env", help="a Gymnasium id, as it is registered; default: the run's env"

@@ -44,6 +44,13 @@ def test_a_lost_worker_is_replaced_and_training_goes_on(train_offline, tmp_path)
     assert (tmp_path / "marker").read_text() == str(tmp_path)  # the user's home, not Ray's
 
 
+def test_a_callback_reaches_the_actors_envs(train_offline, tmp_path):
+    moves = "env.id=levels:Level-v0", "callbacks=[{_target_:levels.Curriculum}]", "eval.every=512"
+    train_offline("engine=ray", "workers=1", *moves, "total_steps=1536", "hydra.run.dir=run")
+    returns = [value for _, value in scalars(tmp_path / "run")["episode/return"]]
+    assert (returns[0], returns[-1]) == (4, 12)
+
+
 def test_the_ray_launcher_runs_a_sweep(train_offline, tmp_path):
     sweep = "-m", "hydra/launcher=ray", "+hydra.launcher.ray.init.num_cpus=1", "hydra.sweep.dir=s"
     train_offline(*sweep, "loss=a2c", "seed=3,4", "total_steps=100", "env.id=toys:Counter-v0")

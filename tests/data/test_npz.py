@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from torchpolicy import UserError
 from torchpolicy.data.npz_format import read_npz
+from torchpolicy.training.given import NOTHING
 from torchpolicy.training.resolution import resolve
 
 OBS = np.random.default_rng(0).normal(size=(12, 4)).astype(np.float32)
@@ -37,7 +38,7 @@ VARIANTS = {
 
 def prepared(*overrides):
     with ExitStack() as stack:
-        return resolve(make_job("loss=bc", "eval.episodes=1", *overrides), None, None, stack)
+        return resolve(make_job("loss=bc", "eval.episodes=1", *overrides), None, NOTHING, stack)
 
 
 @pytest.mark.parametrize("env", [[], ["env.id=CartPole-v1"]], ids=["no env", "env"])

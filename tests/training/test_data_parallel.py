@@ -57,6 +57,11 @@ def test_a_clone_does_not_depend_on_the_number_of_ranks(folder, train, monkeypat
     assert result_of(folder / name)["samples"] == result_of(alone)["samples"]
 
 
+def test_a_callback_reaches_every_ranks_envs_and_all_stop_early(folder):
+    weights(folder, "curriculum")
+    assert scalars(folder / "curriculum")["episode/return"][-1] == (400, 12)
+
+
 def test_gradients_are_averaged_and_then_clipped(folder):
     assert weights(folder, "clip")["model.critic.bias"] == pytest.approx([-1])
     logged = scalars(folder / "clip")

@@ -169,6 +169,10 @@ class Algorithm(ABC):
             return []
         return [f"The policy is that of step {step:,}, the last to pass its trial."]
 
+    def set_env_attr(self, name: str, value: Any) -> None:
+        assert self.setup.source is not None
+        self.setup.source.set_attr(name, value)
+
     def paused(self) -> AbstractContextManager[None]:
         """The policy does not change inside this block."""
         return nullcontext()

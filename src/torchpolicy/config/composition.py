@@ -33,6 +33,7 @@ _PACKAGE = Path(__file__).parents[1]
 _ROOT = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1]
 CONF, EXPERIMENTS = _ROOT / "conf", _ROOT / "experiments"
 GROUPS = ("loss", "env", "model", "optimizer", "schedule", "exploration")
+OPTIONAL_GROUPS = "experiment", "tracker"
 _SET_BY_LOSS = {"optimizer": "lr", "env": "num_envs"}
 _DECLARED = {"_target_", "lr", *LossConfig.model_fields, *ModelConfig.model_fields} - {"target"}
 
@@ -89,10 +90,16 @@ def compose(
     return cfg, cfg.hydra
 
 
-def make_job(cfg: DictConfig, settings: Any, path: Path, env_from_python: bool) -> Job:
+def make_job(
+    cfg: DictConfig,
+    settings: Any,
+    path: Path,
+    env_from_python: bool,
+    eval_env_from_python: bool = False,
+) -> Job:
     overrides = as_typed(settings.overrides.task)
     typed = {key_of(override) for override in overrides}
-    choices = {group: settings.runtime.choices.get(group) for group in (*GROUPS, "experiment")}
+    choices = {name: settings.runtime.choices.get(name) for name in (*GROUPS, *OPTIONAL_GROUPS)}
     _refuse_shadowed_files(settings, choices)
     if group := next((each for each in GROUPS if not OmegaConf.is_dict(cfg.get(each))), None):
         raise UserError(
@@ -116,13 +123,22 @@ def make_job(cfg: DictConfig, settings: Any, path: Path, env_from_python: bool) 
     if has_dataset and algorithm.traits.needs_env and not typed & {"env", "env.id", "experiment"}:
         values["env"]["id"] = None  # the dataset's, rather than the default
     if env_from_python:
-        if key := min(
-            (k for k in typed if k == "env.id" or k.startswith("env.kwargs")), default=None
-        ):
-            raise UserError(f"{key} has no effect together with env=. Remove one of them.")
+        _refuse_beside("env=", "env.", typed)
         values["env"]["id"] = None
+    if isinstance(evaluation := values.get("eval"), dict):
+        if eval_env_from_python:
+            _refuse_beside("eval_env=", "eval.env.", typed)
+            evaluation["env"] |= {"id": None, "kwargs": {}, "from_python": True}
+        stops = any(evaluation.get(key) is not None for key in ("stop_at", "patience"))
+        if stops and evaluation.get("every") == 0 and "eval.every" not in typed:
+            evaluation["every"] = None  # the loss's default is to evaluate only at the end
     yaml = OmegaConf.to_yaml({"hydra": OmegaConf.to_container(settings)})
     return Job(validate(values), path.expanduser().absolute(), overrides, choices, yaml, trusts)
+
+
+def _refuse_beside(argument: str, section: str, typed: set[str]) -> None:
+    if keys := sorted(k for k in typed if k == f"{section}id" or k.startswith(f"{section}kwargs")):
+        raise UserError(f"{keys[0]} has no effect together with {argument}. Remove one of them.")
 
 
 def is_true(key: str, value: Any) -> bool:
@@ -211,7 +227,9 @@ def check_headers(overrides: Sequence[str], config_dir: str | PathLike[str] | No
     if config_dir is None:
         return
     pairs = [each.lstrip("+").split("=", 1) for each in overrides if "=" in each]
-    chosen = [(k, x) for k, text in pairs if k in (*GROUPS, "experiment") for x in text.split(",")]
+    chosen = [
+        (k, x) for k, text in pairs if k in (*GROUPS, *OPTIONAL_GROUPS) for x in text.split(",")
+    ]
     for group, option in chosen:
         file = Path(config_dir, group, f"{option.removesuffix('.yaml')}.yaml").expanduser()
         if not file.is_file():

@@ -13,11 +13,13 @@ from yaml import YAMLError
 from torchpolicy.config.composition import (
     CONF,
     GROUPS,
+    OPTIONAL_GROUPS,
     check_headers,
     compose,
     hydra_context,
     key_of,
 )
+from torchpolicy.config.python_overrides import OPEN_SECTIONS
 from torchpolicy.config.settings import refuse_if_anothers
 from torchpolicy.errors import UserError, suggest
 
@@ -62,7 +64,7 @@ def _bad_yaml(error: YAMLError) -> UserError:
 
 
 def _empty_group(overrides: Sequence[str]) -> UserError:
-    groups = [each for each in overrides if key_of(each) in (*GROUPS, "experiment")]
+    groups = [each for each in overrides if key_of(each) in (*GROUPS, *OPTIONAL_GROUPS)]
     wrong = next(
         (x for x in groups if not re.search(r"=(?!null$|true$|false$)[a-z_]", x, re.I)), groups[0]
     )
@@ -84,9 +86,9 @@ def _unknown_key(key: str, overrides: Sequence[str], config_dir: Any) -> UserErr
     group, _, name = key.partition(".")
     for each in (group, key):
         refuse_if_anothers(each, loss)
-    if key.startswith(("env.kwargs.", "hooks.", "groups.", "postprocess.", "model.distribution.")):
+    if key.startswith(OPEN_SECTIONS):
         return UserError(f"{key} is a new key.\nPut a plus before it: +{key}=VALUE.")
-    known, owners = {"experiment", *GROUPS}, []
+    known, owners = {*OPTIONAL_GROUPS, *GROUPS}, []
     for file in sorted(CONF.rglob("*.yaml"), reverse=True):
         content: Any = OmegaConf.to_container(OmegaConf.load(file))
         content.pop("defaults", None)

@@ -9,8 +9,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from torchpolicy.config import composition
+from torchpolicy.config.flat import flatten
 from torchpolicy.config.hydra_errors import explained
-from torchpolicy.config.trust import EVERYTHING, Origin
+from torchpolicy.config.targets import is_redefined
+from torchpolicy.config.trust import EVERYTHING, WATCHING, Origin
 from torchpolicy.config.validation import parse, validate
 from torchpolicy.errors import UserError, suggest
 
@@ -18,9 +20,10 @@ from torchpolicy.errors import UserError, suggest
 _MAY_CHANGE = (
     *("total_steps", "optimizer.lr", "grad_clip", "schedule", "loss", "eval", "checkpoint"),
     *("log_every", "threads", "compile", "device", "engine", "rank_timeout", "exploration"),
-    *("env.replay_on_resume", "env.log_info"),
+    *("env.replay_on_resume", "env.log_info", "callbacks", "tracker"),
 )
-_FIXED = ("loss._target_", "loss.algorithm")
+# A held-out env is fixed, since the best return so far is of that one.
+_FIXED = ("loss._target_", "loss.algorithm", "eval.env")
 
 
 def run_named_in(overrides: Sequence[str]) -> str | None:
@@ -31,11 +34,11 @@ def run_named_in(overrides: Sequence[str]) -> str | None:
     if not text:
         raise UserError("resume= is empty.\nGive the run directory that training printed.")
     # As it stands, unless it is quoted: a shell completes paths without Hydra's grammar in mind.
-    return str(_parse(texts[-1:])[0].value()) if text[0] in "'\"" else text
+    return str(parse_overrides(texts[-1:])[0].value()) if text[0] in "'\"" else text
 
 
 def is_trusted(overrides: Sequence[str]) -> bool:
-    given = _parse([each for each in overrides if composition.key_of(each) == "trust"])
+    given = parse_overrides([each for each in overrides if composition.key_of(each) == "trust"])
     return bool(given) and composition.is_true("trust", given[-1].value())
 
 
@@ -44,18 +47,24 @@ def make_job(
 ) -> composition.Job:
     origin.check(config := parse(saved), *EVERYTHING)
     settings = config.settings
-    values, choices = copy.deepcopy(saved), dict(choices)
+    # With the keys that were added after the run was started.
+    added = config.model_dump(mode="json", by_alias=True, include={"eval", "callbacks", "tracker"})
+    values, choices = copy.deepcopy(saved | added), {"tracker": None} | choices
     overrides = [each for each in overrides if composition.key_of(each) not in ("resume", "trust")]
     if flag := next((each for each in overrides if each.startswith("-")), None):
         raise UserError(f"{flag} has no effect with resume: the run has its own config. Remove it.")
     changes: list[str] = []
     # Groups first, as in Hydra, so that `schedule.factors` may come before `schedule=piecewise`.
-    for override in sorted(_parse(overrides), key=lambda each: each.key_or_group not in choices):
+    for override in sorted(
+        parse_overrides(overrides), key=lambda each: each.key_or_group not in choices
+    ):
         key, value, before = override.key_or_group, override.value(), copy.deepcopy(values)
         replaced = key == "exploration" and not values[key].get("_target_", "").endswith(
             f".{value}"
         )
-        if replaced or (key == "schedule" and value != choices[key]):
+        if key == "tracker" and value is None:
+            values[key] = choices[key] = None
+        elif replaced or (key in ("schedule", "tracker") and value != choices[key]):
             with composition.hydra_context(), explained(overrides):
                 cfg, _ = composition.compose([f"{key}={value}"])
             values[key], choices[key] = OmegaConf.to_container(cfg[key]), value
@@ -67,22 +76,28 @@ def make_job(
                 raise UserError(f"{key} has no effect: resume continues a run in its own folder.")
         else:
             _set(values, key, value, may_add=override.is_add() or override.is_force_add())
-            may_change = any(
-                f"{key}.".startswith(f"{x}.") for x in (*_MAY_CHANGE, *settings.may_change)
-            )
-            if values != before and (key in (*_FIXED, *settings.fixed) or not may_change):
+            if is_redefined(flatten(before).get(key), value):
+                continue
+            is_free = _is_under(key, *_MAY_CHANGE, *settings.may_change)
+            if values != before and (_is_under(key, *_FIXED, *settings.fixed) or not is_free):
                 raise _refusal(key, path)
         if values != before:
             changes.append(override.input_line)
+    typed = {composition.key_of(each) for each in overrides}
+    origin.check(parse(values), *(key for key in WATCHING if key not in typed))
     return composition.Job(validate(values), path, changes, choices, None, origin.trusted)
 
 
-def _parse(overrides: list[str]) -> list[Any]:
+def _is_under(key: str, *sections: str) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def parse_overrides(overrides: list[str]) -> list[Any]:
     with explained(overrides):
         parsed = OverridesParser.create().parse_overrides(overrides)
     for each in parsed:
         if each.is_sweep_override() or each.is_delete():
-            raise UserError(f"{each.input_line} cannot be used with resume. Give one value.")
+            raise UserError(f"{each.input_line} cannot be used with a saved run. Give one value.")
     return parsed
 
 

@@ -158,11 +158,44 @@ class FineTuneConfig(Section):
     trial_episodes: NonNegativeInt = 0
 
 
+class EvalEnvConfig(Section):
+    id: str | None = None
+    kwargs: dict[str, Any] = {}
+    wrappers: list[NamedTarget] | None = None
+    from_python: bool = False
+
+    @property
+    def is_held_out(self) -> bool:
+        return bool(self.id or self.kwargs or self.wrappers is not None or self.from_python)
+
+    def over(self, env: EnvConfig) -> EnvConfig:
+        """What is not given here is that of `env`, but another env inherits no kwargs."""
+        if not self.is_held_out:
+            return env
+        name = None if self.from_python else self.id or env.id
+        return env.model_copy(
+            update={
+                "id": name,
+                "kwargs": (env.kwargs if name == env.id else {}) | self.kwargs,
+                "wrappers": env.wrappers if self.wrappers is None else self.wrappers,
+                "backend": "async" if env.backend == "async" else "auto",
+                "log_info": [],
+            }
+        )
+
+
 class EvalConfig(Section):
     every: NonNegativeInt | None
     episodes: NonNegativeInt
     max_steps: PositiveInt | None
     video: bool
+    env: EvalEnvConfig = EvalEnvConfig()
+    stop_at: float | None = None
+    patience: PositiveInt | None = None
+
+    def asks_for(self, key: str) -> bool:
+        value = getattr(self, key)
+        return self.env.is_held_out if key == "env" else value is not None and value is not False
 
 
 class CheckpointConfig(Section):
@@ -196,6 +229,8 @@ class Config(Section):
     engine: Literal["local", "ray"]
     rank_timeout: PositiveFloat = 900
     hooks: NamedTarget | None
+    callbacks: list[NamedTarget] = []
+    tracker: Target | None = None
 
     # These three import the algorithm, which acting does without.
 

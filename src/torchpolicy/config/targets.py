@@ -1,19 +1,68 @@
 """Finds the classes and functions that `_target_` keys name."""
 
 import inspect
+import itertools
 import pkgutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from torchpolicy.config.schema import Target
 from torchpolicy.errors import UserError, suggest
 
+# By name: what was given in Python or defined in a script, which no other process can import.
+OBJECTS: dict[str, Any] = {}
+
+
+def name_of(thing: Any) -> str:
+    """A `_target_` that leads to this very class or function."""
+    inner = getattr(thing, "func", thing)  # of a partial
+    own_name = getattr(inner, "__qualname__", type(inner).__qualname__)
+    name = f"{inner.__module__}.{own_name}"
+    with suppress(ImportError, AttributeError, ValueError):
+        if not is_in_session(name) and pkgutil.resolve_name(name) is thing:
+            return name
+    # Numbered, since one that is defined again must not replace an earlier run's.
+    stem = name if is_in_session(name) else f"__main__.{name}"
+    names = (f"{stem}#{number}" for number in itertools.count(1))
+    return next(each for each in names if OBJECTS.setdefault(each, thing) is thing)
+
+
+def is_in_session(name: str) -> bool:
+    return name.startswith(("__main__.", "__main__:"))
+
+
+def is_redefined(old: object, new: object) -> bool:
+    """Whether two names are of one definition that was run twice."""
+    if not (isinstance(old, str) and isinstance(new, str) and is_in_session(old)):
+        return False
+    return old.partition("#")[0] == new.partition("#")[0]
+
+
+def _find(name: str) -> Any:
+    if not is_in_session(name):
+        return pkgutil.resolve_name(name)
+    if "#" not in name or name not in OBJECTS:
+        try:
+            OBJECTS[name] = pkgutil.resolve_name(name.partition("#")[0])
+        except (ImportError, AttributeError, ValueError):
+            if not (alike := [each for each in OBJECTS if is_redefined(each, name)]):
+                raise
+            OBJECTS.setdefault(name, OBJECTS[alike[-1]])
+    return OBJECTS[name]
+
 
 def locate(key: str, section: Target, base: type | None = None) -> Callable[..., Any]:
     """With `base`, nothing else is accepted: a checkpoint cannot have any function called."""
     try:
-        found: Callable[..., Any] = pkgutil.resolve_name(section.target)
+        found: Callable[..., Any] = _find(section.target)
     except (ImportError, AttributeError, ValueError) as error:
+        if is_in_session(section.target):
+            raise UserError(
+                f"the run's {key}, {section.target}, was defined in a script or a notebook.\n"
+                "Define it again and pass it as you did to train; `load` takes model= too. For "
+                "the command line, train with it in a module of its own."
+            ) from error
         raise UserError(
             f"cannot import {key}._target_={section.target}: {error}.\n"
             "Check the name, and run from the folder that holds the module or set PYTHONPATH."

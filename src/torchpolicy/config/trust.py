@@ -27,6 +27,7 @@ from torchpolicy.errors import UserError
 
 ACTING, LEARNING = ("model",), ("loss", "optimizer", "hooks")
 EVERYTHING = *ACTING, *LEARNING, "env", "exploration", "settings"
+WATCHING = "callbacks", "tracker"  # even ours need the user's word, since they send a run's data
 # `locate` accepts only subclasses of one base for these, and for optimizers.
 _CLASSES = "model", "model.distribution", "hooks"
 _BUILT_IN = {"loss": "torchpolicy.losses.", "exploration": "torchpolicy.exploration."}
@@ -89,6 +90,8 @@ class Origin:
         ):
             return None
         if not _may_be_called(named.key, locate(named.key, named.section), named.section):
+            if named.key in WATCHING:
+                return "which could send the run's data elsewhere"
             return "and that function is not one of your own"
         return None
 
@@ -104,8 +107,9 @@ def remember(config: Config, run: Path) -> None:
     """Notes the code that a run trains with, as the user's own choice."""
     # Code in the run's folder could be replaced along with it, unless the user works there.
     folder = None if Path.cwd().is_relative_to(run.resolve()) else run.resolve()
-    for named in _named_in(config):
+    for named in _named_in(config, (*EVERYTHING, *WATCHING)):
         is_stock = named.name.startswith(("torchpolicy.", "torch.optim."))
+        is_stock &= named.key not in WATCHING
         if not is_stock and not any(_is_inside(x, folder) for _, x in _modules(named.name)):
             with suppress(OSError):  # such as a home that is read-only
                 (record := _record(named)).parent.mkdir(parents=True, exist_ok=True)
@@ -121,13 +125,16 @@ def _record(named: _Named) -> Path:
     return Path(home, "torchpolicy", "trained-with", digest)
 
 
-def _named_in(config: Config, groups: Collection[str] = EVERYTHING) -> Iterator[_Named]:
+def _named_in(config: Config, groups: Collection[str]) -> Iterator[_Named]:
     """One at a time, so that the algorithm is checked before its settings import it."""
     if {"loss", "settings"} & {*groups} and config.loss.algorithm not in BUILT_IN:
         yield _Named("loss.algorithm", config.loss.algorithm)
     for group in groups:
         if group == "env":
             yield from _named_in_env(config.env)
+            yield from _named_in_env(config.eval.env.over(config.env))
+        elif group == "callbacks":
+            yield from (_Named(group, each.target, each) for each in config.callbacks)
         else:
             yield from _targets_in(getattr(config, group), "" if group == "settings" else group)
 

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable
+from functools import reduce
+from operator import getitem
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, create_model
 
 from torchpolicy.config.arguments import loss_of
 from torchpolicy.config.schema import SAMPLING, Config, ModelConfig
@@ -18,6 +20,12 @@ Parsed = TypeVar("Parsed", bound=BaseModel)
 def parse(values: dict[str, Any]) -> Config:
     """Enough to act with. It imports nothing that the values name."""
     return _parsed(Config, values, values)
+
+
+def parse_section(kind: type[Parsed], key: str, values: Any) -> Parsed:
+    fields: dict[str, Any] = {key: kind}
+    section: Parsed = getattr(_parsed(create_model(key, **fields), {key: values}, ()), key)
+    return section
 
 
 def validate(values: dict[str, Any]) -> Config:
@@ -56,7 +64,7 @@ def _parsed(kind: type[Parsed], values: dict[str, Any], other_keys: Iterable[str
     *sections, name = path = _key_path(first["loc"], values, missing)
     key = ".".join(path)
     if first["type"] == "extra_forbidden":
-        known = values[sections[0]] if sections else {*values, *other_keys}
+        known = reduce(getitem, sections, values) if sections else {*values, *other_keys}
         unknown = _UnknownKeyError(f"{key} is not a key.\n{suggest(name, set(known) - {name})}")
         unknown.key = key
         raise unknown
@@ -109,8 +117,14 @@ def _check_combinations(config: Config) -> None:
             "which must learn from its own samples.\n"
             "Use exploration=sample with no settings, and raise loss.entropy_coeff."
         )
-    if config.eval.video and not config.eval.episodes:
-        raise UserError("eval.video has no effect with eval.episodes=0. Remove one of them.")
+    for key in filter(config.eval.asks_for, ("video", "env", "stop_at", "patience")):
+        if not config.eval.episodes:
+            raise UserError(f"eval.{key} has no effect with eval.episodes=0. Remove one of them.")
+        if key in ("stop_at", "patience") and config.eval.every == 0:
+            raise UserError(
+                f"eval.{key} has no effect with eval.every=0, which evaluates only at the end.\n"
+                "Add eval.every=STEPS."
+            )
     if config.engine == "ray" and not traits.has_workers:
         raise UserError(
             f"engine=ray runs A3C's workers, so it has no effect with loss={name}.\n"

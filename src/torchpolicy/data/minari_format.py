@@ -186,7 +186,8 @@ def write_minari(
                     algorithm_name=algorithm,
                     jpeg_encoding=False,  # which is lossy
                 )
-                stored.storage.update_metadata({_OWN_ENV: json.dumps(env_config)})
+                if env_config["id"] is not None:
+                    stored.storage.update_metadata({_OWN_ENV: json.dumps(env_config)})
             namespace = dataset_id.rpartition("/")[0]
             if namespace and namespace not in minari.namespace.list_local_namespaces():
                 minari.namespace.create_namespace(namespace)

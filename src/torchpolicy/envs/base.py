@@ -2,14 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchpolicy.envs.reading import MisreadError, read_mask
-from torchpolicy.errors import UserError
+from torchpolicy.errors import UserError, suggest
 from torchpolicy.spaces.checks import Checker, Fault, first_non_finite
 from torchpolicy.spaces.columns import INFO
 from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces
@@ -66,6 +66,8 @@ class BatchedEnv(ABC):
         self.not_restored: str | None = None  # an attribute that `load_state` left different
         # The row whose step or reset is under way. It stays set if that fails.
         self.waiting_for: int | None = None
+        # Attributes from before a resume. `load_state` or `start_anew` sets them.
+        self.pending_attrs: dict[str, Any] = {}
 
     @property
     def steps(self) -> int:
@@ -90,6 +92,21 @@ class BatchedEnv(ABC):
                 f"{self.backend} backend.\nUse env.backend=sync, with a Gymnasium env."
             )
         self.info = {INFO + key: np.zeros(self.num_envs, np.float32) for key in keys}
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """On every env, which must have such an attribute already."""
+        raise UserError(
+            f"{name} cannot be set with the {self.backend} backend.\nUse env.backend=sync."
+        )
+
+    def _lacks(self, name: str, known: Iterable[str]) -> UserError:
+        hint = suggest(name, [each for each in known if not each.startswith("_")])
+        return UserError(f"{self.name} has no attribute {name} to set.\n{hint}")
+
+    def _set_pending_attrs(self) -> None:
+        for name, value in self.pending_attrs.items():
+            self.set_attr(name, value)
+        self.pending_attrs = {}
 
     def _snapshot(self) -> Any:
         """Plain data from which `_restore` may bring a new batch of these envs to this point."""
@@ -214,6 +231,7 @@ class BatchedEnv(ABC):
         self.rewards[:] = state["rewards"]
         self._steps = state["steps"]
         self._started[:], self._returns[:] = state["started"], state["returns"]
+        self.pending_attrs = {}
         return True
 
     @property
@@ -223,6 +241,7 @@ class BatchedEnv(ABC):
 
     def start_anew(self, rng: np.random.Generator) -> str:
         """For a resume that is not exact. Returns the reason."""
+        self._set_pending_attrs()
         self.reset(rng.integers(2**31, size=self.num_envs).tolist())
         return f"{self.name} could not be brought back to where it was, and starts new episodes"
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import VectorEnv
 
 from torchpolicy.config.schema import EnvConfig
@@ -63,10 +64,12 @@ class EnvSource:
         self.factory.remember(self._spec.entry_point if self._spec else make)
         self.training_env: Any = None  # if the first one that was opened is kept for training
         self.batches: list[BatchedEnv] = []  # all that it has opened in this process
+        self.attrs: dict[str, Any] = {}  # that a callback has set on training's envs
+        self._training: list[BatchedEnv] = []
         self._made: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_made": None, "batches": []}
+        return vars(self) | {"_made": None, "batches": [], "_training": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _made=WeakValueDictionary())
@@ -156,6 +159,29 @@ class EnvSource:
         return EnvFactory(self.factory.name, from_spec(spec, self.config.arguments))()
 
     def open_for_training(self, count: int, seed_of: Seeds) -> BatchedEnv:
+        self._training.append(env := self._open_fastest(count, seed_of))
+        env.pending_attrs = dict(self.attrs)
+        return env
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """On training's envs in this process, and on any that are opened from now on."""
+        for env in self._training:
+            env.set_attr(name, value)
+        self.attrs[name] = value
+
+    def set_pending_attrs(self, seed: int) -> None:
+        """Envs that did not come back to their saved episodes start new ones, with `attrs`."""
+        for env in self._training:
+            if env.pending_attrs:
+                env.start_anew(np.random.default_rng(seed))
+
+    def close_from(self, first: int) -> None:
+        """Closes and forgets `batches[first:]`."""
+        while len(self.batches) > first:
+            (env := self.batches.pop()).close()
+            self._training = [each for each in self._training if each is not env]
+
+    def _open_fastest(self, count: int, seed_of: Seeds) -> BatchedEnv:
         name, backend = self.factory.name, self.fast_backend(count)
         if backend is None:
             return self.open(count, seed_of)

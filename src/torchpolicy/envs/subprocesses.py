@@ -77,6 +77,9 @@ class SubprocessEnvs(BatchedEnv):
         super().watch(keys)
         self._call("watch", dict.fromkeys(self.active, (keys,)))
 
+    def set_attr(self, name: str, value: Any) -> None:
+        self._call("set_attr", dict.fromkeys(self.active, (name, value)))
+
     def _snapshot(self) -> Any:
         snapshots = self._call("_snapshot", dict.fromkeys(self.active, ()))
         return None if None in snapshots else snapshots

@@ -1,6 +1,8 @@
 """Gymnasium envs, stepped one after another in this process."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
@@ -30,7 +32,7 @@ class SyncEnvs(BatchedEnv):
         costly_steps: bool = False,
         first_row: int = 0,
     ) -> None:
-        self.envs, self._costly_steps, self.first_row = envs, costly_steps, first_row
+        self.envs, self.first_row = envs, first_row
         # For a lone env that evaluation borrows: called after an episode, before the next reset.
         self.between_episodes: Callable[[], bool] | None = None
         self._seed = seeds[0]
@@ -50,13 +52,14 @@ class SyncEnvs(BatchedEnv):
         limits = [x for x in layers(first) if isinstance(x, gymnasium.wrappers.TimeLimit)]
         self.time_limit = min((each._max_episode_steps for each in limits), default=None)
         self._journal = Journal(self.actions, envs, costly_steps)
+        self._original_attrs: dict[str, Any] = {}  # of the first env
         self._only_leaf = self.frame.get("obs")
         with self.naming_faults():
             for row, (obs, info) in enumerate(starts):
                 self._show(row, obs, info)
 
     def _reset(self, seeds: Sequence[int]) -> None:
-        self._journal = Journal(self.actions, self.envs, self._costly_steps, is_whole=False)
+        self._journal = self._journal.restarted()
         for row, (env, seed) in enumerate(zip(self.envs, seeds, strict=True)):
             self.waiting_for = row
             seed_globals(seed)  # for an env that draws its start from those
@@ -152,6 +155,30 @@ class SyncEnvs(BatchedEnv):
             "Give it on reset and on every step, or set env.action_masks=false."
         )
 
+    def set_attr(self, name: str, value: Any) -> None:
+        for env in self.envs:
+            self._set_attr_of(env, name, value)
+        self._journal.record_attr(name, value)
+
+    def _set_attr_of(self, env: gymnasium.Env, name: str, value: Any) -> None:
+        if not env.has_wrapper_attr(name):
+            raise self._lacks(name, [key for layer in layers(env) for key in vars(layer)])
+        self._original_attrs.setdefault(name, env.get_wrapper_attr(name))
+        env.set_wrapper_attr(name, copy.deepcopy(value))
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Its lone env is as it was made, for evaluation to borrow."""
+        env = self.envs[0]
+        present = {name: env.get_wrapper_attr(name) for name in self._original_attrs}
+        for name, value in self._original_attrs.items():
+            env.set_wrapper_attr(name, value)
+        try:
+            yield
+        finally:
+            for name, value in present.items():
+                env.set_wrapper_attr(name, value)
+
     def _snapshot(self) -> Any:
         return self._journal.state()
 
@@ -159,11 +186,16 @@ class SyncEnvs(BatchedEnv):
         self._journal.load_state(snapshot)
         try:
             for row, env in enumerate(self.envs):
+                for name, value in self._journal.attrs_at_origin(row).items():
+                    self._set_attr_of(env, name, value)
                 if (arguments := self._journal.rewind(row)) is not None:
                     self._show(row, *env.reset(**arguments))
-                for actions in self._journal.actions(row):
+                for event in self._journal.events(row):
+                    if isinstance(event, tuple):
+                        self._set_attr_of(env, *event)
+                        continue
                     self.replayed_steps += 1
-                    obs, reward, terminated, truncated, info = env.step(self._unbatch(actions)[0])
+                    obs, reward, terminated, truncated, info = env.step(self._unbatch(event)[0])
                     read_column(self.rewards, [row], [reward], "reward")
                     if terminated or truncated:
                         obs, info = env.reset()

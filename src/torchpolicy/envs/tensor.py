@@ -1,5 +1,6 @@
 """A `TensorEnv` as a batched env."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -9,9 +10,11 @@ import torch
 
 from torchpolicy.devices import moved
 from torchpolicy.envs.base import BatchedEnv, Endings
+from torchpolicy.envs.classic_control import Classic
 from torchpolicy.envs.reading import MisreadError
 from torchpolicy.envs.simulator import FINAL, MISFIT, Simulator
 from torchpolicy.envs.tensor_env import TensorEnv
+from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode, Modes, Program
 from torchpolicy.fastpath.tracing import is_our_own
 from torchpolicy.fingerprints import fingerprints, first_change
@@ -24,6 +27,7 @@ class TensorEnvs(BatchedEnv):
     `frame` and `rewards` itself, and then shows its steps to `check_steps`."""
 
     backend = "tensor"
+    version = 0  # rises when an attribute changes that a graph would hold as a constant
 
     def __init__(
         self, name: str, env: TensorEnv, count: int, use_masks: bool, modes: Modes
@@ -92,6 +96,25 @@ class TensorEnvs(BatchedEnv):
                 self.check()
         self._steps = first + length
 
+    def set_attr(self, name: str, value: Any) -> None:
+        env = self.simulator.env
+        if isinstance(env, Classic) and name not in env.constants:
+            raise UserError(
+                f"{self.name} trains as its tensor version, which has {', '.join(env.constants)} "
+                f"but no {name}.\nUse env.backend=sync."
+            )
+        if not hasattr(env, name):
+            raise self._lacks(name, self._own_names() | env._buffers.keys())
+        if isinstance(present := getattr(env, name), torch.Tensor):  # a graph sees that change
+            try:
+                present.detach().copy_(torch.as_tensor(value))
+            except (RuntimeError, TypeError, ValueError) as error:
+                raise UserError(f"{self.name}'s {name} cannot take that value: {error}") from None
+        elif not (np.isscalar(value) and np.isscalar(present) and value == present):
+            setattr(env, name, copy.deepcopy(value))
+            self.version += 1
+            vars(self).pop("_stepper", None)
+
     def _snapshot(self) -> Any:
         arrays = as_tensors(self.carried | self.frame | {"rewards": self.rewards})
         arrays |= self.simulator.env.state_dict(prefix="buffer.")
@@ -99,11 +122,14 @@ class TensorEnvs(BatchedEnv):
         return {"arrays": arrays, "rng": rng, "attributes": self._attributes()}
 
     def _attributes(self) -> dict[str, int]:
-        env = self.simulator.env
-        own = vars(env).keys() - vars(TensorEnv()).keys()
+        env, own = self.simulator.env, self._own_names()
         return fingerprints({f"{type(env).__name__}.{name}": vars(env)[name] for name in own})
 
+    def _own_names(self) -> set[str]:
+        return vars(self.simulator.env).keys() - vars(TensorEnv()).keys()
+
     def _restore(self, snapshot: Any) -> bool:
+        self._set_pending_attrs()
         for name, tensor in self._snapshot()["arrays"].items():
             saved = snapshot.get("arrays", {}).get(name)
             if saved is None or saved.shape != tensor.shape:  # the env's code has changed

@@ -1,5 +1,6 @@
 """A Gymnasium vector env that the user made, in any autoreset mode."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,14 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from torchpolicy.envs.base import BatchedEnv, Endings, may_give_masks
-from torchpolicy.envs.reading import read_column, read_info, read_mask, read_observations, unpacked
+from torchpolicy.envs.reading import (
+    layers,
+    read_column,
+    read_info,
+    read_mask,
+    read_observations,
+    unpacked,
+)
 from torchpolicy.errors import UserError
 from torchpolicy.spaces.leaves import Spaces
 from torchpolicy.spaces.masks import MASK
@@ -110,6 +118,15 @@ class VectorEnvs(BatchedEnv):
             masks = self._members.call("action_masks")
         for row in rows:
             self.frame[MASK][row] = read_mask(self.masks, _row_of(masks, row), row)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        members, owners = self._members, [x for x in layers(self.env) if name in vars(x)]
+        if members is not None and all(members.call("has_wrapper_attr", name)):
+            members.set_attr(name, [copy.deepcopy(value) for _ in self._rows])
+        elif owners or hasattr(self.env.unwrapped, name):
+            setattr(owners[0] if owners else self.env.unwrapped, name, copy.deepcopy(value))
+        else:
+            raise self._lacks(name, vars(self.env.unwrapped))
 
     def close(self) -> None:
         if not self.borrowed:

@@ -32,32 +32,31 @@ def bind(network: Network, inputs: Tensors, wanted: Sequence[str], mode: Mode) -
     return Program(partial(network.act, wanted=wanted), network, inputs, mode)
 
 
-class Actor:
+class Recorder:
+    """Steps an env with the actions that `decide` puts in `outputs`."""
+
     def __init__(
         self,
-        policy: TorchPolicy,
         env: BatchedEnv,
-        mode: Mode,
-        samples: bool = False,
-        outputs: Sequence[str] = (),
+        decide: Callable[[], None],
+        outputs: Arrays,
+        inputs: Arrays | None = None,
+        noise: Arrays | None = None,
     ) -> None:
-        """Unless it `samples`, it takes the most likely actions."""
-        self.policy, self.env, network = policy, env, policy.network
-        self.wiring = wiring = Wiring(network, env)
-        noise = network.distribution.noise(np.random.default_rng(0), env.num_envs)
-        self.noise = noise if samples else {}
-        inputs = as_tensors(wiring.inputs | self.noise)
-        self.program = bind(network, inputs, [*wiring.needed, *outputs], mode)
-        self.outputs = {name: tensor.numpy() for name, tensor in self.program.outputs.items()}
-        self._actions = [self.outputs[name] for name in network.actions]
-        self._carried = [(wiring.state[k], self.outputs[x]) for k, x in wiring.sources.items()]
+        self.env, self._decide_now, self.outputs, self.noise = env, decide, outputs, noise or {}
+        self._actions = [outputs[name] for name in env.actions]
+        self._carried: list[tuple[np.ndarray, np.ndarray]] = []  # a state, and its next value
+
         # One step of every column that it can record, from before the env's step and after it.
-        self._before = wiring.inputs | env.frame | self.outputs
+        self._before = (inputs or {}) | env.frame | outputs
         self._after = {"rewards": env.rewards, **env.info}
         self._endings = {"terminated": env.terminated, "truncated": env.truncated}
         self._after |= {NEXT + k: x for k, x in env.frame.items() if k in env.obs or k == MASK}
         self.columns = self._before | self._after | self._endings | self.noise
         self.record_into({})
+
+    def _draw_noise(self, rng: np.random.Generator) -> Arrays:
+        return {}
 
     def record_into(self, buffers: Arrays) -> None:
         """`buffers` are [steps, envs, ...], by column. Those of the noise are read, not written."""
@@ -74,7 +73,7 @@ class Actor:
                 buffer.fill(False)
         for buffer, current in self._given:
             current[...] = buffer[t]
-        self.program.run()
+        self._decide_now()
         if choose is not None:
             for name, actions in choose().items():
                 self.outputs[name][...] = actions
@@ -110,9 +109,32 @@ class Actor:
     ) -> tuple[Arrays, list[Episode]]:
         """One step, as a copy of every column."""
         buffers = self._one_step
-        if self.noise:
-            drawn = self.policy.network.distribution.noise(rng, self.env.num_envs)
-            for name, noise in drawn.items():
-                buffers[name][0] = noise
+        for name, noise in self._draw_noise(rng).items():
+            buffers[name][0] = noise
         episodes = self.step(0, choose)
         return {name: buffer[0].copy() for name, buffer in buffers.items()}, episodes
+
+
+class Actor(Recorder):
+    def __init__(
+        self,
+        policy: TorchPolicy,
+        env: BatchedEnv,
+        mode: Mode,
+        samples: bool = False,
+        outputs: Sequence[str] = (),
+    ) -> None:
+        """Unless it `samples`, it takes the most likely actions."""
+        self.policy, network = policy, policy.network
+        self.wiring = wiring = Wiring(network, env)
+        noise = (
+            network.distribution.noise(np.random.default_rng(0), env.num_envs) if samples else {}
+        )
+        inputs = as_tensors(wiring.inputs | noise)
+        self.program = bind(network, inputs, [*wiring.needed, *outputs], mode)
+        arrays = {name: tensor.numpy() for name, tensor in self.program.outputs.items()}
+        super().__init__(env, self.program.run, arrays, wiring.inputs, noise)
+        self._carried = [(wiring.state[k], arrays[x]) for k, x in wiring.sources.items()]
+
+    def _draw_noise(self, rng: np.random.Generator) -> Arrays:
+        return self.policy.network.distribution.noise(rng, self.env.num_envs) if self.noise else {}

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchpolicy.devices import CPU
 from torchpolicy.envs.base import BatchedEnv
-from torchpolicy.experience.actor import Actor
+from torchpolicy.experience.controller import Function, actor_for
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.processes.signals import StopRequest
 from torchpolicy.seeding import Stream, derive_seed, own_global_streams, seed_globals
@@ -20,6 +21,18 @@ class Evaluation(NamedTuple):
     lengths: list[int]
     cut: int  # how many episodes had not ended after `max_steps`
 
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def std(self) -> float:
+        return float(np.std(self.returns))
+
+    def __repr__(self) -> str:
+        cut = f", {self.cut} cut" if self.cut else ""
+        return f"Evaluation({self.mean:.6g} +- {self.std:.3g}, {len(self.returns)} episodes{cut})"
+
 
 def episode_seed(seed: int, episode: int) -> int:
     return derive_seed(seed, Stream.EVALUATION, episode)
@@ -29,19 +42,21 @@ class Evaluator:
     """Episode k always starts from the same seed, and is played to its end whatever the others
     do. So short episodes are not favoured, and the result does not depend on the number of envs."""
 
-    def __init__(self, policy: TorchPolicy, env: BatchedEnv, seed: int) -> None:
-        self._actor, self._env = Actor(policy, env, policy.modes.acting), env
-        self._policy, self._seed = policy, seed
-        by_length = min(max(policy.config.total_steps // 2, LEAST_CUT), MOST_CUT)
+    def __init__(self, agent: TorchPolicy | Function, env: BatchedEnv, seed: int) -> None:
+        self._actor, self._env, self._seed = actor_for(agent, env), env, seed
+        self._device, self._half_run, given = CPU, LEAST_CUT, None
+        if isinstance(agent, TorchPolicy):
+            self._device, given = agent.device, agent.config.eval.max_steps
+            self._half_run = agent.config.total_steps // 2
+        by_length = min(max(self._half_run, LEAST_CUT), MOST_CUT)
         # Beyond a time limit, since a wrapper outside it may count other steps.
         by_default = max(env.time_limit, MOST_CUT) if env.time_limit else by_length
-        self.max_steps = policy.config.eval.max_steps or by_default
-        self.may_never_end = policy.config.eval.max_steps is None and env.time_limit is None
+        self.max_steps = given or by_default
+        self.may_never_end = given is None and env.time_limit is None
         self.steps = 0  # all that it has taken, those of a stopped evaluation too
 
-    def likely_cost(self) -> int:
+    def likely_cost(self, episodes: int) -> int:
         """In steps, of an evaluation that has never been seen to its end."""
-        episodes = self._policy.config.eval.episodes
         return min(episodes * min(self._env.time_limit or LEAST_CUT, self.max_steps), LEAST_CUT)
 
     def run(
@@ -72,7 +87,7 @@ class Evaluator:
             return True
 
         size = self._env.num_envs
-        with own_global_streams(seed, self._policy.device):
+        with own_global_streams(seed, self._device):
             while (done := len(result.returns)) < episodes:
                 first = done - done % size
                 end = 1 if probes and not done else min(size, episodes - first)
@@ -85,7 +100,7 @@ class Evaluator:
                     result.cut + played.cut,
                 )
                 if probes and not done and played.cut and not all_episodes:
-                    episodes = min(episodes, self._policy.config.total_steps // (2 * max_steps))
+                    episodes = min(episodes, self._half_run // max_steps)
         return result
 
     def _play(

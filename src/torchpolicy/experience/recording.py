@@ -1,4 +1,4 @@
-"""A policy's episodes, step by step."""
+"""An agent's episodes, step by step."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchpolicy.envs.base import BatchedEnv, Episode
-from torchpolicy.experience.actor import Actor
+from torchpolicy.experience.controller import Function, actor_for
 from torchpolicy.experience.evaluation import MOST_CUT
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.seeding import Stream, derive_seed
@@ -16,12 +16,13 @@ from torchpolicy.spaces.masks import MASK
 
 
 def record_episodes(
-    policy: TorchPolicy, env: BatchedEnv, count: int, seed: int, explore: bool
+    agent: TorchPolicy | Function, env: BatchedEnv, count: int, seed: int, explore: bool
 ) -> Iterator[dict[str, Any]]:
     """From one env, in Minari's layout: T actions, and T + 1 observations."""
     rng = np.random.default_rng(derive_seed(seed, Stream.RECORDING))
-    actor = Actor(policy, env, policy.modes.acting, samples=explore)
-    longest = policy.config.eval.max_steps or max(env.time_limit or 0, MOST_CUT)
+    actor = actor_for(agent, env, explore)
+    given = agent.config.eval.max_steps if isinstance(agent, TorchPolicy) else None
+    longest = given or max(env.time_limit or 0, MOST_CUT)
     for index in range(count):
         env.reset([episode_seed := derive_seed(seed, Stream.RECORDING, index)])
         steps: list[Arrays] = []

@@ -1,6 +1,8 @@
 """A rollout in a tensor env. Acting, stepping and recording are one graph, on the policy's device,
 so Python only launches each step and never waits for it."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -55,9 +57,9 @@ class TensorRollout(Rollout):
             return [cursor, *self._carried.values(), *(x[row] for x in self._buffers.values())]
 
         both = nn.ModuleList([network, simulator])
-        self._stepper = Program(
-            self._step, both, inputs, modes.with_model(env.is_users), changes=written
-        )
+        mode = modes.with_model(env.is_users)
+        self._new_stepper = partial(Program, self._step, both, inputs, mode, changes=written)
+        self._stepper, self._version = self._new_stepper(), env.version
 
         final = {k: saved[k] for k in self._wiring.inputs if k != "episode_start"}
         self._final_value = bind(network, final, ["value"], modes.acting)
@@ -101,6 +103,8 @@ class TensorRollout(Rollout):
         if apart:
             for name, array in self._arrays.items():
                 self._carried[name].copy_(array)
+        if self._version != env.version:
+            self._stepper, self._version = self._new_stepper(), env.version
         for _ in range(self._length):
             self._stepper.run()
         for name, tensor in self._carried.items():

@@ -39,7 +39,7 @@ def needs(*columns: str) -> Callable[[Function], Function]:
 
 
 def needs_of(function: object) -> frozenset[str]:
-    return getattr(function, "needs", frozenset())
+    return getattr(getattr(function, "func", function), "needs", frozenset())  # through a partial
 
 
 class Columns(Batch):

@@ -35,6 +35,24 @@ class BatchReader:
         previous = network.previous_action
         self._previous_checker = Checker(previous.leaves) if previous else None
 
+    def as_batch(self, obs: Any) -> Any:
+        """One observation, as a batch of one."""
+        leaves, arrays = self._network.obs, {}
+        for name, leaf in leaves.items():
+            try:
+                array = to_numpy(name, leaf.pick(obs))
+            except (KeyError, IndexError, TypeError):
+                if name not in self._network.critic_inputs:
+                    raise UserError(f"obs lacks {name}; it must be in {leaves.space}.") from None
+                array = nearest_zero({name: leaf}, 1)[name][0]
+            if array.shape != leaf.shape and not array.size == 1 == np.prod(leaf.shape):
+                raise UserError(
+                    f"{name} has shape {array.shape}, but one observation has {leaf.shape}.\n"
+                    "For a batch, use compute_actions."
+                )
+            arrays[name] = array.reshape(1, *leaf.shape)
+        return leaves.nest(arrays)
+
     def for_acting(self, given: Mapping[str, Any]) -> Arrays:
         leaves = self._network.obs
         if self._public is not None and not _has(given["obs"], leaves, self._network.critic_inputs):

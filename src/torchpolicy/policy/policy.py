@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,12 +37,20 @@ from torchpolicy.spaces.masks import MASK
 Statistics = dict[str, float]
 
 
+class Memory(NamedTuple):
+    """What `predict` hands from one step of an episode to the next."""
+
+    recurrent: list[np.ndarray]
+    actions: Any
+
+
 class TorchPolicy:
     """Get one from `torchpolicy.load`. docs/python.md gives the schema of a batch."""
 
     def __init__(self, env: Spaces, config: Config, weights: Arrays | None = None) -> None:
         self.spaces, self.config = env, config
-        self.origin: Origin | None = None  # of a config whose code is yet to be checked
+        self.origin: Origin | None = None  # of a config whose code is checked before its use
+        self._may_learn = False
         self._hooks_may_act = config.hooks is not None
         self.observation_space, self.action_space = env.observation, env.action
         with torch.random.fork_rng(devices=[]), building(config, weights):
@@ -126,6 +134,37 @@ class TorchPolicy:
     def get_initial_state(self, batch_size: int = 1) -> list[np.ndarray]:
         return list(self.network.initial_state(batch_size).values())
 
+    def predict(
+        self,
+        obs: Any,
+        state: Memory | None = None,
+        explore: bool = False,
+        *,
+        action_mask: Any = None,
+        prev_reward: float | None = None,
+    ) -> tuple[Any, Memory | None]:
+        """The action for one observation, and the state to pass next. None starts an episode."""
+        network = self.network
+        previous: dict[str, Any] = {}
+        if state is not None and not isinstance(state, Memory):
+            raise UserError("state must be what predict last returned, or None.")
+        if state is not None and network.config.prev_reward:
+            if prev_reward is None:
+                raise UserError("this policy was trained with model.prev_reward: pass prev_reward.")
+            previous["prev_rewards"] = [prev_reward]
+        actions, following, _ = self.compute_actions(
+            self._reader.as_batch(obs),
+            state and state.recurrent,
+            explore,
+            action_mask=None if action_mask is None else network.masks.flatten(action_mask)[None],
+            prev_actions=state and state.actions,
+            **previous,
+        )
+        action = network.actions.nest(
+            {k: x.pick(actions)[0].copy() for k, x in network.actions.items()}
+        )
+        return action, Memory(following, actions) if "episode_start" in network.env_inputs else None
+
     def compute_actions(
         self,
         obs_batch: Any,
@@ -202,9 +241,9 @@ class TorchPolicy:
             return statistics | self.apply_gradients(gradients, timestep)
 
     def _check_learning_code(self) -> None:
-        if self.origin is not None:
+        if self.origin is not None and not self._may_learn:
             self.origin.check(self.config, *LEARNING)
-            self.origin = None
+            self._may_learn = True
 
     def _follow_parameters(self) -> None:
         trainable = [id(p) for p in self.model.parameters() if p.requires_grad]

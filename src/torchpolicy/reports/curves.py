@@ -1,6 +1,5 @@
 """Learning curves: the mean over seeds, in its bootstrap interval."""
 
-import logging
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,10 +9,10 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from torchpolicy.files import replacing
 from torchpolicy.reports import statistics
+from torchpolicy.runs.history import history
 
 MOST_CURVES, POINTS = 10, 100
 _PANELS = {
@@ -55,10 +54,8 @@ def draw(
 
 
 def _read(run: Path) -> Series:
-    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it reports each resume
-    events = EventAccumulator(str(run), size_guidance={"scalars": 0}).Reload()
-    tags = [tag for tag in _PANELS if tag in events.Tags()["scalars"] and events.Scalars(tag)]
-    return {tag: np.array([(x.step, x.value) for x in events.Scalars(tag)]).T for tag in tags}
+    logged = history(run) if any(run.glob("events.out.tfevents.*")) else {}
+    return {tag: np.array(logged[tag]) for tag in _PANELS if tag in logged}
 
 
 def _band(axes: Axes, runs: list[np.ndarray], color: str) -> None:

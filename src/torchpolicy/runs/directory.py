@@ -69,9 +69,9 @@ class _Console(logging.Handler):
 
 
 @contextmanager
-def logging_to(path: Path | None) -> Iterator[None]:
+def logging_to(path: Path | None, quiet: bool = False) -> Iterator[None]:
     """Sends the package's messages to the terminal and to the run's train.log, with any failure."""
-    handlers: list[logging.Handler] = [_Console()]
+    handlers: list[logging.Handler] = [_Console(logging.WARNING if quiet else logging.INFO)]
     if path is not None:
         try:
             handlers.append(logging.FileHandler(path / "train.log", encoding="utf-8"))

@@ -15,7 +15,7 @@ from torchpolicy.errors import UserError
 # These do not change what is learned, or only by rounding.
 _IGNORED = re.compile(
     r"(seed|name|resume|log_every|threads|compile|device|rank_timeout|checkpoint\..*"
-    r"|eval\.(every|video)|env\.log_info)"
+    r"|tracker(\..*)?|eval\.(every|video)|env\.log_info)"
 )
 
 
@@ -31,7 +31,9 @@ class Run:
     @property
     def env(self) -> str:
         names = self.config.get("env.id"), self.result.get("env"), self.config.get("data.source")
-        return str(next(filter(None, names), ""))
+        env = str(next(filter(None, names), ""))
+        held_out = self.config.get("eval.env.id")  # it is what the returns are of
+        return env if held_out in (None, env) else f"{held_out} (trained on {env})"
 
 
 def find_runs(folder: Path) -> list[Run]:

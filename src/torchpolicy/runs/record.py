@@ -17,6 +17,8 @@ class Record:
     eval_episodes: int = 0
     eval_episodes_cut: int = 0  # of those, how many had not ended at `eval.max_steps`
     best_eval_return: float | None = None
+    evaluations_since_best: int = 0
+    stopped_by: str | None = None  # the setting or callback that ended it early
     train_seconds: float = 0.0  # collection, learning and logging
     wall_seconds: float = 0.0
 

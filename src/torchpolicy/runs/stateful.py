@@ -5,10 +5,9 @@ from collections import Counter, defaultdict, deque
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from torchpolicy.errors import UserError
+from torchpolicy import plain
 
 
 class Stateful(ABC):
@@ -39,11 +38,11 @@ class Attributes(Stateful):
         self._owner, self._names = owner, names
 
     def state(self) -> list[Any]:
-        return [_plain(getattr(self._owner, name), name) for name in self._names]
+        return [plain.encode(getattr(self._owner, name), name) for name in self._names]
 
     def load_state(self, state: list[Any]) -> None:
         for name, saved in zip(self._names, state, strict=True):
-            present, value = getattr(self._owner, name), _original(saved)
+            present, value = getattr(self._owner, name), plain.decode(saved)
             if isinstance(present, Counter | defaultdict | deque):
                 present.clear()
                 (present.extend if isinstance(present, deque) else present.update)(value)
@@ -62,36 +61,3 @@ class RandomStream(Stateful):
 
     def load_state(self, state: Any) -> None:
         self._bits.state = state
-
-
-def _plain(value: Any, name: str) -> Any:
-    """Marks the types that a checkpoint would otherwise lose."""
-    if isinstance(value, dict):
-        if all(isinstance(key, str) for key in value):
-            return {key: _plain(x, name) for key, x in value.items()}
-        return {"$dict": [_plain(list(pair), name) for pair in value.items()]}
-    if isinstance(value, list | deque | tuple | set):
-        items = [_plain(x, name) for x in value]
-        if isinstance(value, list | deque):
-            return items
-        return {"$set" if isinstance(value, set) else "$tuple": items}
-    if isinstance(value, Tensor):
-        return {"$tensor": value}
-    if value is None or isinstance(value, str | int | float | np.ndarray | np.generic):
-        return value
-    raise UserError(
-        f"{name} holds a {type(value).__name__}, which cannot be saved.\n"
-        "Keep numbers, text, arrays and tensors there, or write a Stateful for it."
-    )
-
-
-def _original(saved: Any) -> Any:
-    if isinstance(saved, list):
-        return [_original(x) for x in saved]
-    if not isinstance(saved, dict):
-        return saved
-    kinds: dict[str, Any] = {"$dict": dict, "$set": set, "$tuple": tuple, "$tensor": torch.tensor}
-    for mark, kind in kinds.items():
-        if mark in saved:
-            return kind(_original(saved[mark]))
-    return {key: _original(x) for key, x in saved.items()}

@@ -87,8 +87,8 @@ def make_algorithm(
 
 
 def _build(setup: Setup) -> Algorithm:
-    envs = setup.source.batches if setup.source else []
-    config, opened = setup.policy.config, len(envs)
+    config, source = setup.policy.config, setup.source
+    opened = len(source.batches) if source else 0
     try:
         if not config.traits.has_workers:  # or only they use the GPU
             if setup.device != CPU:
@@ -96,7 +96,7 @@ def _build(setup: Setup) -> Algorithm:
             setup.policy.to(setup.device)
         algorithm: Algorithm = config.algorithm(setup)
     except BaseException:
-        while len(envs) > opened:
-            envs.pop().close()
+        if source is not None:
+            source.close_from(opened)
         raise
     return algorithm

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from torchpolicy.experience.evaluation import Evaluation, Evaluator
 from torchpolicy.runs import cadence, checkpoints
 from torchpolicy.runs.board import Board
 from torchpolicy.runs.record import Record
+from torchpolicy.training.callbacks import Metrics
 
 log = logging.getLogger(__name__)
+Writer = Callable[[int, Metrics], None]
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Assessment:
     path: Path
     algorithm: Algorithm
     evaluator: Evaluator
+    trial_evaluator: Evaluator | None  # in training's env, if evaluation's is held out
     camera: Camera | None
     record: Record
     budget: Budget
@@ -55,7 +59,8 @@ class Assessment:
     @property
     def steps(self) -> int:
         """Taken in this process."""
-        return self.evaluator.steps + (self.camera.evaluator.steps if self.camera else 0)
+        others = self.trial_evaluator, self.camera.evaluator if self.camera else None
+        return self.evaluator.steps + sum(each.steps for each in others if each)
 
     def _plan(self) -> None:
         """`next` is the training step at which something is due."""
@@ -66,44 +71,60 @@ class Assessment:
     def is_due(self) -> bool:
         return self.algorithm.steps >= self.next and not self.algorithm.busy
 
-    def run(self, board: Board, final: bool = False) -> None:
-        steps = self.algorithm.steps
+    def run(self, write: Writer, board: Board, final: bool) -> Metrics | None:
+        """The evaluation's metrics, if there was one."""
+        steps, metrics = self.algorithm.steps, None
         if self._trials is not None and (final or steps >= self._trials.next):
-            self._trials.run(self.evaluator, steps, self._stop, board.scalars)
+            self._trials.run(self.trial_evaluator or self.evaluator, steps, self._stop, write)
         if (final or self._evaluations.passed(steps)) and self._config.eval.episodes:
-            self._evaluate(board, on_a_budget=not final and self._config.eval.every is None)
+            metrics = self._evaluate(board, not final and self._config.eval.every is None)
         self._plan()
+        if metrics is not None:
+            write(steps, metrics)
+        return metrics
 
-    def _evaluate(self, board: Board, on_a_budget: bool) -> None:
+    def reason_to_stop(self) -> str | None:
+        """After an evaluation."""
+        settings, mean = self._config.eval, self.record.eval_return_mean
+        if settings.stop_at is not None and mean is not None and mean >= settings.stop_at:
+            return "eval.stop_at"
+        waited = self.record.evaluations_since_best
+        return "eval.patience" if waited >= (settings.patience or math.inf) else None
+
+    def _evaluate(self, board: Board, on_a_budget: bool) -> Metrics | None:
         config, steps, budget = self._config, self.algorithm.steps, self.budget
         allowance = budget.allowance(steps, config.total_steps) if on_a_budget else math.inf
-        evaluation, before = None, self.evaluator.steps
+        evaluation, metrics, before = None, None, self.evaluator.steps
         if allowance:
             with self._policy.using(self.algorithm.released()):
                 evaluation = self.evaluator.run(config.eval.episodes, self._stop, budget=allowance)
                 if evaluation is not None:
-                    self._report(board, evaluation)
+                    metrics = self._report(board, evaluation)
         # A resume makes a stopped one again, unless that would reset training's env once more.
         if evaluation is None and self._stop.signal and not self.borrows_env:
-            return
+            return None
         budget.last_due, used = steps, self.evaluator.steps - before
         if on_a_budget and allowance:
             budget.spent += used
-            budget.expected = used if evaluation else max(2 * used, self.evaluator.likely_cost())
+            likely = self.evaluator.likely_cost(config.eval.episodes)
+            budget.expected = used if evaluation else max(2 * used, likely)
+        return metrics
 
-    def _report(self, board: Board, evaluation: Evaluation) -> None:
+    def _report(self, board: Board, evaluation: Evaluation) -> Metrics:
         record, steps = self.record, self.algorithm.steps
         if evaluation.cut:
             log.warning("%d episodes were cut at eval.max_steps.", evaluation.cut)
-        mean, length = float(np.mean(evaluation.returns)), float(np.mean(evaluation.lengths))
+        mean, length = evaluation.mean, float(np.mean(evaluation.lengths))
         record.eval_at_step, record.eval_return_mean = steps, mean
-        record.eval_return_std = float(np.std(evaluation.returns))
+        record.eval_return_std = evaluation.std
         record.eval_episodes, record.eval_episodes_cut = len(evaluation.returns), evaluation.cut
-        board.scalars(steps, {"eval/return": mean, "eval/length": length})
         if self.camera is not None:
             board.clip(steps, "eval/video", *self.camera.clip())
+        is_better = record.best_eval_return is None or mean > record.best_eval_return
+        record.evaluations_since_best = 0 if is_better else record.evaluations_since_best + 1
         if record.best_eval_return is None or mean >= record.best_eval_return:
             record.best_eval_return = mean
             if not self.algorithm.traits.validates:
                 best = self._policy.state() | {"eval_return": mean}
                 checkpoints.write(checkpoints.path_in(self.path, "best"), best)
+        return {"eval/return": mean, "eval/length": length}

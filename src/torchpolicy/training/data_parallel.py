@@ -14,7 +14,8 @@ class Order(IntEnum):
     ADVANCE = 1
     STATISTICS = 2
     STATE = 3
-    END = 4
+    ENV_ATTR = 4
+    END = 5
 
 
 class DataParallel:
@@ -40,6 +41,8 @@ class DataParallel:
                 self._advance()
             elif order == Order.STATE:
                 self._inner.state()
+            elif order == Order.ENV_ATTR:
+                self._inner.set_env_attr(*self._ranks.broadcast(("", None)))
             else:
                 self._inner.statistics()
 
@@ -63,6 +66,11 @@ class DataParallel:
     def statistics(self) -> dict[str, float]:
         self._exchange(Order.STATISTICS)
         return self._inner.statistics()
+
+    def set_env_attr(self, name: str, value: Any) -> None:
+        self._inner.set_env_attr(name, value)  # first, since it may be refused
+        self._exchange(Order.ENV_ATTR)
+        self._ranks.broadcast((name, value))
 
     def recover(self, error: BaseException, in_advance: bool) -> bool:
         self._ranks.disconnect()  # the others may be waiting in another call

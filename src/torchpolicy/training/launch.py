@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from os import PathLike
 from pathlib import Path
@@ -22,13 +22,14 @@ from torchpolicy.config.hydra_errors import explained
 from torchpolicy.config.job_names import as_typed
 from torchpolicy.config.references import hidden
 from torchpolicy.config.trust import Origin
+from torchpolicy.config.validation import parse
 from torchpolicy.errors import UserError
 from torchpolicy.processes import sweep_signals
 from torchpolicy.runs import checkpoints, directory
 from torchpolicy.runs.listing import find_runs, read_run
 from torchpolicy.training import sweeps
+from torchpolicy.training.given import NOTHING, Given
 
-EnvFunction = Callable[[], Any] | None
 _SWEEP_FLAGS = {"-m", "--multirun"}
 _ONE_AT_A_TIME = threading.RLock()  # Hydra, the log and the global generators are per process
 Outcome = tuple[Path, float | None]  # the run directory, and the final evaluation return
@@ -37,7 +38,7 @@ Outcome = tuple[Path, float | None]  # the run directory, and the final evaluati
 def train_from_command_line(arguments: list[str]) -> None:
     if resuming.run_named_in(arguments) and not _SWEEP_FLAGS & set(arguments):
         # Hydra would check the overrides against the default config, not against the run's own.
-        _resume(arguments, None)
+        _resume(arguments, NOTHING)
         return
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print our errors itself
     # Hydra's parser cannot take this flag between overrides.
@@ -78,22 +79,21 @@ def _count_failed_trials(folder: Path) -> None:
 
 
 def train_from_overrides(
-    overrides: Sequence[str], env: EnvFunction, config_dir: str | PathLike[str] | None
+    overrides: Sequence[str], given: Given, config_dir: str | PathLike[str] | None
 ) -> Path:
-    if isinstance(overrides, str):
-        raise UserError(f"overrides must be a list of strings: {overrides.split()}.")
     overrides = [_with_home(each) for each in overrides]
     with _ONE_AT_A_TIME:
         if resuming.run_named_in(overrides):
-            return _resume(overrides, env)[0]
+            return _resume(overrides, given)[0]
         with composition.hydra_context(), explained(overrides, config_dir):
             cfg, settings = composition.compose(overrides, config_dir)
             if settings.mode == RunMode.MULTIRUN:
                 raise UserError(
                     "these overrides describe a sweep.\nRun it with `torchpolicy train`."
                 )
-            job = composition.make_job(cfg, settings, Path(settings.run.dir), env is not None)
-        return _start(job, env)[0]
+            from_python = given.env is not None, given.eval_env is not None
+            job = composition.make_job(cfg, settings, Path(settings.run.dir), *from_python)
+        return _start(job, given)[0]
 
 
 def _hydra_task(cfg: DictConfig) -> float | None:
@@ -109,14 +109,14 @@ def _run_job(cfg: DictConfig) -> float | None:
         sys.path.append(settings.runtime.cwd)
     try:
         if cfg.get("resume"):
-            return _resume(overrides, None)[1]
+            return _resume(overrides, NOTHING)[1]
         # A sweep's job keeps even an early error in its log, since other jobs' output buries it.
         early_log = path if settings.mode == RunMode.MULTIRUN else None
         with directory.logging_to(early_log), explained(overrides):
             job = composition.make_job(cfg, settings, path, env_from_python=False)
         if _was_requeued(job, settings):
-            return _resume([f"resume={path}", f"trust={job.trusts}"], None)[1]
-        return _start(job, None, keep_log=settings.mode == RunMode.MULTIRUN)[1]
+            return _resume([f"resume={path}", f"trust={job.trusts}"], NOTHING)[1]
+        return _start(job, NOTHING, keep_log=settings.mode == RunMode.MULTIRUN)[1]
     except Exception as error:
         if settings.mode == RunMode.MULTIRUN:
             print(hidden(f"The job in {path} failed: {error}"), file=sys.stderr)
@@ -141,7 +141,7 @@ def _was_requeued(job: composition.Job, settings: Any) -> bool:
     return run.status != "finished" and overrides == OmegaConf.to_yaml(job.overrides)
 
 
-def _start(job: composition.Job, env: EnvFunction, keep_log: bool = False) -> Outcome:
+def _start(job: composition.Job, given: Given, keep_log: bool = False) -> Outcome:
     # Not sooner: the process that launches a sweep's jobs should not wait for torch.
     from torchpolicy.processes.ranks import Ranks
     from torchpolicy.training.run import run
@@ -151,21 +151,21 @@ def _start(job: composition.Job, env: EnvFunction, keep_log: bool = False) -> Ou
         path = ranks.broadcast(job.path)
         with suppress(OSError):  # Hydra has made one for each rank
             job.path.rmdir()
-        return path, run(job, env, None, ranks).eval_return_mean
+        return path, run(job, given, None, ranks).eval_return_mean
     was_empty = not (
         os.path.isdir(job.path) and os.access(job.path, os.R_OK) and os.listdir(job.path)
     )
     with directory.claim(job.path, resuming=False):
         try:
-            with directory.logging_to(job.path):
-                return ranks.broadcast(job.path), run(job, env, None, ranks).eval_return_mean
+            with directory.logging_to(job.path, given.quiet):
+                return ranks.broadcast(job.path), run(job, given, None, ranks).eval_return_mean
         except (UserError, KeyboardInterrupt):
             if was_empty and not keep_log:
                 directory.discard_if_unstarted(job.path)
             raise
 
 
-def _resume(overrides: list[str], env: EnvFunction) -> Outcome:
+def _resume(overrides: list[str], given: Given) -> Outcome:
     from torchpolicy.processes.ranks import Ranks
     from torchpolicy.training.run import run
 
@@ -181,7 +181,9 @@ def _resume(overrides: list[str], env: EnvFunction) -> Outcome:
         saved = ranks.broadcast(saved)
         if "training" not in saved:
             raise UserError(f"{path} holds a policy but no run.\nUse init_from={path}.")
-        if env is not None and saved["config"]["env"]["id"] is not None:
+        if given.eval_env is not None and not parse(saved["config"]).eval.env.from_python:
+            raise UserError("eval_env= cannot be added when a run is resumed. Remove it.")
+        if given.env is not None and saved["config"]["env"]["id"] is not None:
             raise UserError("env= has no effect: the run's env comes from its env.id. Remove it.")
         origin, choices = (
             Origin.of_run(path, resuming.is_trusted(overrides)),
@@ -197,5 +199,5 @@ def _resume(overrides: list[str], env: EnvFunction) -> Outcome:
                 f"Give a larger {budget}; it counts from the start of the run."
             )
         if ranks.leads:
-            stack.enter_context(directory.logging_to(path))
-        return path, run(job, env, saved, ranks).eval_return_mean
+            stack.enter_context(directory.logging_to(path, given.quiet))
+        return path, run(job, given, saved, ranks).eval_return_mean

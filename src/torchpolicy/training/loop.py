@@ -2,10 +2,13 @@
 
 import logging
 import time
-from contextlib import ExitStack, closing, suppress
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torchpolicy import plain
 from torchpolicy.algorithms.base import Algorithm
 from torchpolicy.config.composition import Job
 from torchpolicy.config.flat import flatten, typed_values
@@ -15,7 +18,10 @@ from torchpolicy.runs import cadence, checkpoints
 from torchpolicy.runs.board import Board
 from torchpolicy.runs.progress import Progress
 from torchpolicy.runs.record import Record
+from torchpolicy.spaces.leaves import Arrays
 from torchpolicy.training.assessment import Assessment
+from torchpolicy.training.callbacks import Callback, Run
+from torchpolicy.training.trend import Points
 
 log = logging.getLogger(__name__)
 MOST_IDLE_CALLS = 1000
@@ -29,38 +35,58 @@ class Loop:
     shared_env: SyncEnvs | None  # training's, if evaluation must borrow it
     record: Record
     began: float  # the clock's reading when this process started on the run
+    callbacks: Sequence[Callback]
+    callback_state: dict[str, Any]
+    quiet: bool
 
     def __post_init__(self) -> None:
-        self._policy, self._config = self.algorithm.policy, self.algorithm.config
-        self._stop = self.algorithm.setup.stop
+        algorithm, start = self.algorithm, self.algorithm.steps
+        self._policy, self._config = algorithm.policy, algorithm.config
+        self._stop, source = algorithm.setup.stop, algorithm.setup.source
         self._wall_origin = self.began - self.record.wall_seconds
         self._earlier_eval_steps = self.record.eval_env_steps
         self._in_advance = False  # stays true if that fails
         self._final_state: dict[str, Any] | None = None
+        self._logged_at = start - 1 if algorithm.busy else start
+        self.env_attrs = source.attrs if source else {}
+        self._delayed_attrs: dict[str, Any] = {}
+        self._last_weights: Arrays | None = None  # those of an evaluation that stopped the run
+        self.returns: defaultdict[str, Points] = defaultdict(list)  # of this process, by tag
+        self.view = Run(self, self.callback_state)
+
+    def open_board(self) -> Board:
+        first_step = self._logged_at + 1 if self.algorithm.steps else 0
+        self._board = Board(self.job.path, first_step)
+        return self._board
 
     def run(self) -> None:
         algorithm, record, start = self.algorithm, self.record, self.algorithm.steps
-        self._logged_at = start - 1 if algorithm.busy else start
         self._logs = cadence.of_logs(self._config, self._logged_at)
-        with ExitStack() as stack:
-            board = Board(self.job.path, first_step=self._logged_at + 1 if start else 0)
-            self._board = stack.enter_context(closing(board))
-            if not start:
-                self._describe()
-            progress = Progress(start, self._config.total_steps, algorithm.traits.unit)
-            self._progress = stack.enter_context(closing(progress))
+        if not start:
+            self._describe()
+        if record.stopped_by:  # to resume it is to ask for more
+            record.stopped_by, record.evaluations_since_best = None, 0
+        for callback in self.callbacks:
+            callback.on_start(self.view)
+        progress = Progress(start, self._config.total_steps, algorithm.traits.unit, self.quiet)
+        with closing(progress) as self._progress:
             self.save()
             self._clock, self._logged_seconds = time.perf_counter(), record.train_seconds
             self._train()
             self._count_time()  # before the workers take their time to exit
             algorithm.finish()
+            if self._last_weights is not None:  # updates that were under way have arrived since
+                self._policy.set_weights(self._last_weights)
             self._clock = time.perf_counter()
             self._log()
-            if self.assessment and record.eval_at_step != algorithm.steps and not self._stop.signal:
+            is_evaluated = record.eval_at_step == algorithm.steps or self._last_weights is not None
+            if self.assessment and not is_evaluated and not self._stop.signal:
                 if self.shared_env is not None:  # evaluation is about to end its episode
                     self._final_state = algorithm.state()
                 self.save()  # a failing evaluation must not cost the training
-                self.assessment.run(board, final=True)
+                self._assess(final=True)
+            if algorithm.steps >= self._config.total_steps:
+                record.stopped_by = None
             self._show_progress()
             self.save()
 
@@ -69,27 +95,29 @@ class Loop:
         saves, assessment = cadence.of_checkpoints(self._config, algorithm.steps), self.assessment
         if self.shared_env is not None:
             self.shared_env.between_episodes, assessment = self._assess_between_episodes, None
-        while (algorithm.steps < total or algorithm.busy) and not (
-            algorithm.stopped_early or self._stop.signal
-        ):
+        while (algorithm.steps < total or algorithm.busy) and not self._must_end():
             if (assessment and assessment.is_due()) or saves.due(algorithm.steps):
                 with algorithm.paused():
                     self._log()
                     if assessment and assessment.is_due():
-                        assessment.run(self._board)
+                        self._assess()
                     if saves.passed(algorithm.steps):
                         self.save()
                 self._show_progress()
-                if self._stop.signal:  # a resume must find what was cut short still due
+                if self._must_end():  # a resume must find what was cut short still due
                     return
             elif self._logs.due(algorithm.steps) and not algorithm.busy:
                 self._log()
                 if not (self.assessment and self.assessment.is_due()):
                     self._show_progress()
+                if self.record.stopped_by:
+                    return
             algorithm.pause_at = min(total, saves.next, assessment.next if assessment else total)
             self._in_advance, before = True, algorithm.steps
             algorithm.advance()
             self._in_advance = False
+            while self._delayed_attrs:
+                self.set_env_attr(*self._delayed_attrs.popitem())
             idle = 0 if algorithm.steps > before or algorithm.busy else idle + 1
             if idle == MOST_IDLE_CALLS and not algorithm.traits.has_workers:
                 raise UserError(
@@ -97,12 +125,45 @@ class Loop:
                     "Add what it collects, or make `busy` true while it only learns."
                 )
 
+    def _must_end(self) -> bool:
+        return bool(self._stop.signal or self.record.stopped_by or self.algorithm.stopped_early)
+
+    def stop_early(self, reason: str) -> None:
+        self.record.stopped_by = self.record.stopped_by or reason
+
+    def set_env_attr(self, name: str, value: Any) -> None:
+        if self._in_advance:  # evaluation has borrowed the env in the middle of its step
+            self._delayed_attrs[name] = value
+        else:
+            self.algorithm.set_env_attr(name, value)
+
+    def write(self, steps: int, values: dict[str, float]) -> None:
+        self._board.scalars(steps, values)
+        for tag in values.keys() & {"episode/return", "eval/return"}:
+            self.returns[tag].append((steps, values[tag]))
+        for callback in self.callbacks:
+            callback.on_scalars(self.view, steps, dict(values))
+
+    def _assess(self, final: bool = False) -> None:
+        assert self.assessment is not None
+        with self.shared_env.lent() if self.shared_env else nullcontext():
+            metrics = self.assessment.run(self.write, self._board, final)
+        if metrics is None:
+            return
+        with self._policy.using(self.algorithm.released() if self.callbacks else None):
+            for callback in self.callbacks:
+                callback.on_evaluation(self.view, dict(metrics))
+        if reason := self.assessment.reason_to_stop():
+            self.stop_early(reason)
+        if self.record.stopped_by:
+            self._last_weights = self._policy.get_weights()
+
     def _assess_between_episodes(self) -> bool:
         """Whether the env may have been used."""
-        if self.assessment is None or not self.assessment.is_due():
+        if self.assessment is None or not self.assessment.is_due() or self.record.stopped_by:
             return False
         self._count_time()
-        self.assessment.run(self._board)
+        self._assess()
         self._show_progress()
         return self.assessment.plays
 
@@ -143,13 +204,18 @@ class Loop:
             for key in config.env.log_info:
                 if f"episode/{key}" not in values:
                     log.warning("env.log_info names %s, but the first episodes lacked it.", key)
-        self._board.scalars(steps, values)
+        self.write(steps, values)
         self._logs.mark(steps)
         self._logged_at, self._logged_seconds, record.steps = steps, record.train_seconds, steps
         for tag, name in (("episode/return", "return"), ("validation/loss", "validation")):
             if tag in values:
                 self._progress.scores[name] = values[tag]
         self._count_time()
+        for callback in self.callbacks:
+            callback.on_log(self.view, dict(values))
+        if self.callbacks:
+            policy.updater.follow_parameters()
+            self._clock = time.perf_counter()
 
     def save_after(self, error: BaseException) -> None:
         """Saves what an error has left, if that is worth more than the last checkpoint."""
@@ -164,6 +230,11 @@ class Loop:
         record.steps, record.updates = algorithm.steps, algorithm.updates
         record.wall_seconds = time.perf_counter() - self._wall_origin
         training: dict[str, Any] = {"choices": self.job.choices}
+        training["callbacks"] = {
+            "names": [type(each).__name__ for each in self.callbacks],
+            "state": plain.encode(self.callback_state, "run.state"),
+            "env_attrs": plain.encode(self.env_attrs, "an env attribute"),
+        }
         if self.assessment is not None:
             record.eval_env_steps = self._earlier_eval_steps + self.assessment.steps
             training["evaluation"] = asdict(self.assessment.budget)

@@ -25,20 +25,22 @@ log = logging.getLogger(__name__)
 def open_envs(
     config: Config, make_env: Callable[[], Any] | None, stack: ExitStack, evaluates: bool
 ) -> tuple[EnvSource, BatchedEnv]:
-    """The source of training's envs, and evaluation's, which `stack` closes."""
+    """The source of training's envs; and a batch of it for trials, and for evaluation unless that
+    has a held-out env. `stack` closes it."""
     traits, needs_info = config.traits, bool(info_keys(needed_columns(config)))
     source = EnvSource(config.env, make_env, traits.costly_steps, Modes(config.compile), needs_info)
     trains_here = traits.needs_env and not traits.has_workers and config.env.backend != "async"
     source.fast_backend(config.env.num_envs)  # decided once, before any worker is given the source
     trials = config.fine_tune.trial_episodes if config.fine_tune else 0
-    evaluates = evaluates and bool(config.eval.episodes or trials)
+    episodes = 0 if config.eval.env.is_held_out else config.eval.episodes
+    evaluates, films = evaluates and bool(episodes or trials), bool(episodes and config.eval.video)
     # It may be a robot, or a simulator that allows one instance.
     is_single = trains_here and config.env.num_envs == 1 and source.fast_backend(1) is None
-    if is_single and config.eval.video:
+    if is_single and films:
         source.factory = source.rendering()
 
     def open_for_evaluation() -> BatchedEnv:
-        count = min(config.eval.episodes or 1, config.env.num_envs)
+        count = min(episodes or trials or 1, config.env.num_envs)
         with own_global_streams(config.seed, CPU):
             return source.open(count, partial(episode_seed, config.seed))
 

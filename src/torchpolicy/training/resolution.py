@@ -22,6 +22,8 @@ from torchpolicy.errors import UserError, first_line
 from torchpolicy.experience.collecting import needed_columns
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.spaces.leaves import Spaces
+from torchpolicy.training.given import Given
+from torchpolicy.training.held_out import HeldOut, open_held_out
 from torchpolicy.training.opening import open_envs
 
 log = logging.getLogger(__name__)
@@ -33,24 +35,25 @@ class Resolved(NamedTuple):
     source: EnvSource | None = None  # an algorithm may need no env
     eval_env: BatchedEnv | None = None
     dataset: Dataset | None = None
+    held_out: HeldOut | None = None
 
 
 def resolve(
     job: Job,
     start: dict[str, Any] | None,
-    make_env: Callable[[], Any] | None,
+    given: Given,
     stack: ExitStack,
     resuming: bool = False,
     evaluates: bool = True,
 ) -> Resolved:
     """`start` is the checkpoint that `init_from` names. The config that this gives is final."""
-    config = job.config if resuming else adapt_to_start(job, start, make_env is not None)
+    config = job.config if resuming else adapt_to_start(job, start, given.env is not None)
     with_env = partial(_with_env, stack=stack, evaluates=evaluates)
     # An algorithm that also takes real steps has saved the rows that it read.
     if not config.settings.data_source or (resuming and config.traits.needs_env):
-        found = with_env(config, make_env)
+        found = with_env(config, given.env)
     else:
-        found = _with_dataset(config, make_env, job.trusts, with_env)
+        found = _with_dataset(config, given, job.trusts, with_env)
     values, env = found.config.to_dict(), found.eval_env
     if isinstance(env, VectorEnvs) and env.num_envs != config.env.num_envs:
         if any(override.startswith("env.num_envs=") for override in job.overrides):
@@ -59,6 +62,8 @@ def resolve(
             )
         values["env"]["num_envs"] = env.num_envs
     values |= config.algorithm.complete(found.config, found.spaces, found.dataset)
+    if evaluates and config.eval.env.is_held_out:
+        found = found._replace(held_out=open_held_out(found.config, given, found.spaces, stack))
     return found._replace(config=parse(values))
 
 
@@ -105,11 +110,11 @@ def _with_env(
 
 def _with_dataset(
     config: Config,
-    make_env: Callable[[], Any] | None,
+    given: Given,
     trusts: bool,
     with_env: Callable[..., Resolved],
 ) -> Resolved:
-    values, needs_env = config.to_dict(), config.traits.needs_env
+    values, needs_env, make_env = config.to_dict(), config.traits.needs_env, given.env
     values["data"]["source"] = source = sources.absolute(config.settings.data_source)
     actions, config = values["data"].get("actions", "auto"), parse(values)
     # A Minari dataset may add to the env's settings; a .npz file may need the env to be understood.
@@ -121,6 +126,10 @@ def _with_dataset(
         )
     elif make_env or config.env.id:
         found = with_env(config, make_env)
+    if found is None and not needs_env and (config.eval.env.id or given.eval_env):
+        # The held-out env is the only one, and so gives the spaces.
+        only = config.eval.env.over(config.env).model_dump(mode="json", by_alias=True)
+        found = with_env(parse(values | {"env": only}), given.eval_env)._replace(config=config)
     if found is None and needs_env:
         raise UserError(
             f"loss={config.loss.algorithm} needs an env for its real steps.\nAdd env.id=ID."

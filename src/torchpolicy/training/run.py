@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from typing import Any, cast
@@ -10,6 +9,7 @@ from typing import Any, cast
 import torch
 from threadpoolctl import threadpool_limits
 
+from torchpolicy import plain
 from torchpolicy.algorithms.base import Algorithm
 from torchpolicy.config import trust
 from torchpolicy.config.composition import Job
@@ -24,19 +24,20 @@ from torchpolicy.runs.record import Record
 from torchpolicy.seeding import Stream, derive_seed, seed_process
 from torchpolicy.training import assembly, transfer
 from torchpolicy.training.assessment import Assessment, Budget
+from torchpolicy.training.callbacks import build_callbacks
 from torchpolicy.training.data_parallel import DataParallel
+from torchpolicy.training.given import Given
 from torchpolicy.training.loop import Loop
 from torchpolicy.training.opening import shared_batch
 from torchpolicy.training.resolution import Resolved, resolve
 from torchpolicy.training.summary import summary
+from torchpolicy.training.trend import is_rising
 
 log = logging.getLogger(__name__)
 _MODES = ("eager", "traced", "compiled")
 
 
-def run(
-    job: Job, make_env: Callable[[], Any] | None, saved: dict[str, Any] | None, ranks: Ranks
-) -> Record:
+def run(job: Job, given: Given, saved: dict[str, Any] | None, ranks: Ranks) -> Record:
     """Starts the job's run, or continues it from the checkpoint `saved`."""
     record = Record(**saved["training"]["record"]) if saved else Record()
     began, stop = time.perf_counter(), StopRequest()
@@ -45,16 +46,20 @@ def run(
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # initial weights would otherwise depend on the machine's cores
         stack.enter_context(threadpool_limits(1, "blas"))  # NumPy's, which replays use
+        callbacks = build_callbacks(job.config, given.callbacks) if ranks.leads else []
+        earlier = saved["training"].get("callbacks", {}) if saved else {}
         stream = [] if ranks.leads else [ranks.rank]
         seed_process(derive_seed(job.config.seed, Stream.GLOBALS, *stream))
         start = ranks.broadcast(
             transfer.read_start(job.config) if ranks.leads and not saved else None
         )
-        resolved = resolve(job, start, make_env, stack, saved is not None, ranks.leads)
+        resolved = resolve(job, start, given, stack, saved is not None, ranks.leads)
         policy = assembly.make_policy(job, resolved, saved, start, ranks)
-        config, _, source, eval_env, _ = resolved
-        if config.eval.video and source is None:
-            raise UserError("eval.video needs an env. Add env.id=ID, or remove it.")
+        config, source, eval_env = resolved.config, resolved.source, resolved.eval_env
+        if source is not None:
+            source.attrs = plain.decode(earlier.get("env_attrs", {}))
+        elif keys := [k for k in ("video", "stop_at", "patience") if config.eval.asks_for(k)]:
+            raise UserError(f"eval.{keys[0]} needs an env. Add env.id=ID, or remove it.")
 
         name = eval_env and eval_env.name
         subject = name if config.traits.needs_env else job.config.settings.data_source
@@ -63,6 +68,8 @@ def run(
         algorithm = assembly.make_algorithm(policy, resolved, saved, ranks, stop)
         stack.callback(algorithm.close)
         reason = algorithm.load_state(saved["training"]["algorithm"]) if saved else None
+        if source is not None:
+            source.set_pending_attrs(algorithm.seed(Stream.ENVS, algorithm.steps, 0))
         envs = source.batches if source else []
         record.resume_env_steps += sum(ranks.gather(sum(env.replayed_steps for env in envs)))
         parallel = DataParallel(algorithm)
@@ -73,17 +80,14 @@ def run(
             if reason:
                 log.warning("This resume is not exact: %s. The learner is as it was.", reason)
             driven = cast(Algorithm, parallel) if ranks.size > 1 else algorithm
-            loop = Loop(job, driven, None, None, record, began)
-            if source is not None and eval_env is not None:
-                loop.shared_env, camera = shared_batch(source, eval_env), None
-                shares = loop.shared_env is not None
-                if config.eval.video:
-                    camera = stack.enter_context(
-                        closing(Camera(policy, source, config.seed, shares))
-                    )
-                budget = Budget(**saved["training"].get("evaluation", {})) if saved else Budget()
-                parts = Evaluator(policy, eval_env, config.seed), camera, record, budget, shares
-                loop.assessment = Assessment(job.path, algorithm, *parts)
+            if lost := {*earlier.get("names", ())} - {type(x).__name__ for x in callbacks}:
+                log.warning("The run goes on without its callback %s.", ", ".join(sorted(lost)))
+            shared = shared_batch(source, eval_env) if source and eval_env else None
+            shared = shared if algorithm.trials or not resolved.held_out else None
+            budget = Budget(**saved["training"].get("evaluation", {})) if saved else Budget()
+            assessment = _assessment(job, algorithm, resolved, record, budget, bool(shared), stack)
+            watchers = callbacks, plain.decode(earlier.get("state", {})), given.quiet
+            loop = Loop(job, driven, assessment, shared, record, began, *watchers)
             with stop.listening():
                 _lead(loop, resolved)
             parallel.release_ranks()
@@ -91,8 +95,31 @@ def run(
     return record
 
 
+def _assessment(
+    job: Job,
+    algorithm: Algorithm,
+    resolved: Resolved,
+    record: Record,
+    budget: Budget,
+    shares: bool,
+    stack: ExitStack,
+) -> Assessment | None:
+    config, _, source, env, _, held_out = resolved
+    if source is None or env is None:
+        return None
+    policy, for_trials, camera = algorithm.policy, None, None
+    if held_out is not None:  # trials choose weights, so they must not see it
+        for_trials = Evaluator(policy, env, config.seed) if algorithm.trials else None
+        source, env = held_out
+    if config.eval.video:
+        camera = Camera(policy, source, config.seed, shares and not held_out)
+        stack.callback(camera.close)
+    evaluator = Evaluator(policy, env, config.seed)
+    return Assessment(job.path, algorithm, evaluator, for_trials, camera, record, budget, shares)
+
+
 def _lead(loop: Loop, resolved: Resolved) -> None:
-    job, algorithm, (config, _, source, eval_env, _) = loop.job, loop.algorithm, resolved
+    job, algorithm, (config, _, source, eval_env, _, held_out) = loop.job, loop.algorithm, resolved
     setup, backend = algorithm.setup, None
     trust.remember(config, job.path)
     for name, text in job.hydra_files(config).items():
@@ -102,6 +129,8 @@ def _lead(loop: Loop, resolved: Resolved) -> None:
         backend = source.fast_backend(config.env.num_envs) or eval_env.backend
     about: dict[str, Any] = {"env": eval_env and eval_env.name, "backend": backend}
     about["device"] = str(setup.device)
+    if held_out is not None:
+        about["held_out_env"] = held_out.env.name
     about |= directory.provenance() | {
         "threads": torch.get_num_threads(),
         "ranks": setup.ranks.size,
@@ -119,17 +148,23 @@ def _lead(loop: Loop, resolved: Resolved) -> None:
             result = {"status": status, **_counts(loop.record, algorithm), **about, **startup}
             if checkpoints.path_in(job.path, "latest").exists():
                 directory.write_json(job.path / "result.json", result)
+            loop.view.result = result
         if error is None or isinstance(error, Interrupted):
-            log.info("%s", summary(job.path, algorithm, result))
+            returns = loop.returns["episode/return"], loop.returns["eval/return"]
+            rising = is_rising(*returns, algorithm.steps)
+            log.info("%s", summary(job.path, algorithm, result, rising))
 
-    try:
-        envs = source.batches if source else []
-        with setup.stop.watching(envs, save=lambda: conclude(Interrupted(setup.stop.signal))):
-            loop.run()
-    except (Exception, KeyboardInterrupt) as error:
-        conclude(error)
-        raise
-    conclude(None)
+    envs = [*(source.batches if source else ()), *(held_out.source.batches if held_out else ())]
+    with closing(loop.open_board()), ExitStack() as endings:
+        for callback in loop.callbacks:  # each is told, even if another fails; the tracker last
+            endings.callback(callback.on_end, loop.view)
+        try:
+            with setup.stop.watching(envs, save=lambda: conclude(Interrupted(setup.stop.signal))):
+                loop.run()
+        except (Exception, KeyboardInterrupt) as error:
+            conclude(error)
+            raise
+        conclude(None)
 
 
 def _counts(record: Record, algorithm: Algorithm) -> dict[str, Any]:

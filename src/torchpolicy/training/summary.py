@@ -8,9 +8,10 @@ from typing import Any
 
 from torchpolicy.algorithms.base import Algorithm
 from torchpolicy.config.composition import quote
+from torchpolicy.config.targets import is_in_session
 
 
-def summary(path: Path, algorithm: Algorithm, result: dict[str, Any]) -> str:
+def summary(path: Path, algorithm: Algorithm, result: dict[str, Any], is_rising: bool) -> str:
     config, traits, stopped = algorithm.config, algorithm.traits, result["status"] == "interrupted"
     unit, count = traits.unit, result["env_steps" if traits.unit == "steps" else traits.unit]
     rate = result[f"{unit}_per_second"]
@@ -21,7 +22,14 @@ def summary(path: Path, algorithm: Algorithm, result: dict[str, Any]) -> str:
     if result["eval_return_mean"] is not None:
         best = "" if traits.validates else f" (best {result['best_eval_return']:.2f})"
         mean, std = result["eval_return_mean"], result["eval_return_std"]
-        lines.append(f"Evaluation return: {mean:.2f} +- {std:.2f}{best}")
+        where = " on the held-out env" if "held_out_env" in result else ""
+        lines.append(f"Evaluation return{where}: {mean:.2f} +- {std:.2f}{best}")
+    if result["eval_env_steps"]:
+        lines.append(f"Evaluation took {result['eval_env_steps']:,} steps of its own.")
+    if reason := result["stopped_by"]:
+        lines.append(f"It was ended early by {reason}.")
+    elif is_rising and not stopped:
+        lines.append("The return was still rising at the end, so a longer run may do better.")
     if result["eval_episodes_cut"]:
         lines.append(
             f"{result['eval_episodes_cut']} of its {result['eval_episodes']} episodes were cut "
@@ -36,15 +44,20 @@ def summary(path: Path, algorithm: Algorithm, result: dict[str, Any]) -> str:
         trainer = f"{_command('torchrun')} {ranks} -m torchpolicy"
     lines += [f"Run: {path}", "", "Next:", f"  {_command('tensorboard')} --logdir {where}"]
     has_env, resume = (
-        config.env.id is not None,
+        config.env.id is not None and not config.eval.env.from_python,
         f"  {trainer} train {shlex.quote(f'resume={value}')}",
     )
-    if stopped and (has_env or not traits.needs_env):
+    if any(is_in_session(each.target) for each in (config.model, config.loss)):
+        pass
+    elif stopped and (has_env or not traits.needs_env):
         lines.append(resume)
     elif has_env and not traits.trains_critic:
         lines.append(f"  {program} train loss=ppo {shlex.quote(f'init_from={value}')}")
-    elif has_env and config.settings.length == "total_steps":
+    elif has_env and config.settings.length == "total_steps" and not result["stopped_by"]:
         lines.append(f"{resume} total_steps={2 * count}")
+    if is_in_session(config.model.target):  # which the commands could not import
+        load = f"torchpolicy.load({str(path)!r}, model=...)"
+        return "\n".join([*lines, f"  {load}.export_model('policy.onnx')"])
     if has_env:
         lines.append(f"  {program} evaluate {where}")
     return "\n".join([*lines, f"  {program} export {where} --output policy.onnx"])

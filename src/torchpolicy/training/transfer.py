@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from gymnasium.spaces import Box
-
 from torchpolicy.algorithms.fine_tuning import widen
 from torchpolicy.config.schema import Config
 from torchpolicy.config.validation import parse
@@ -12,6 +10,7 @@ from torchpolicy.errors import UserError
 from torchpolicy.policy.policy import TorchPolicy, spaces_of
 from torchpolicy.runs import checkpoints
 from torchpolicy.spaces.leaves import Leaf, Leaves, Spaces
+from torchpolicy.spaces.observations import is_image
 
 # These give no other meaning to the weights.
 _MAY_DIFFER = {"sequence_length", "init_log_std", "learn_std"}
@@ -53,29 +52,42 @@ def initialize_from(policy: TorchPolicy, saved: dict[str, Any], path: Path) -> N
 
 
 def check_spaces(
-    saved: Spaces, current: Spaces, path: Path, state: dict[str, Any] | None = None
+    saved: Spaces,
+    current: Spaces,
+    path: Path | str,
+    state: dict[str, Any] | None = None,
+    any_bounds: bool = False,
 ) -> None:
     """With the checkpoint's `state`, allows for a clone that guessed its observations' bounds."""
     fix = "Check env.id, env.kwargs and env.wrappers."
     if state and not state["has_critic"] and state["config"]["env"]["id"] is None:
         fix = "It was cloned with no env, so its spaces may be guesses: clone it with env.id=ID."
-        theirs, ours = Leaves("obs", saved.observation), Leaves("obs", current.observation)
-        if list(theirs) == list(ours) and all(_same_input(theirs[k], ours[k]) for k in ours):
-            saved = saved._replace(observation=current.observation)
+        any_bounds = True
+    if difference := misfit(saved, current, any_bounds):
+        raise UserError(f"the env does not fit the policy in {path}: {difference}.\n{fix}")
+
+
+def misfit(policy: Spaces, env: Spaces, any_bounds: bool) -> str | None:
+    """With `any_bounds`, those of observed vectors may differ, since the network ignores them."""
     for kind in ("observation", "action"):
-        theirs, ours = getattr(saved, kind), getattr(current, kind)
+        expected, found = getattr(policy, kind), getattr(env, kind)
+        theirs, ours = Leaves(kind, expected), Leaves(kind, found)
         # Dict spaces compare equal in any order, but the order decides the network's inputs.
-        if theirs != ours or list(Leaves(kind, theirs)) != list(Leaves(kind, ours)):
-            raise UserError(
-                f"the env's {kind} space is {ours}, but the policy in {path} has {theirs}.\n{fix}"
-            )
-    if saved.masked != current.masked:
-        raise UserError(
-            f"the policy in {path} was trained {'with' if saved.masked else 'without'} action "
-            f"masks, but the env gives {'some' if current.masked else 'none'}.\nCheck the env."
+        fits = list(theirs) == list(ours)
+        if fits and any_bounds and kind == "observation":
+            fits = all(_same_input(theirs[name], ours[name]) for name in ours)
+        elif fits:
+            fits = expected == found
+        if not fits:
+            return f"the env's {kind} space is {found}, but the policy has {expected}"
+    if policy.masked != env.masked:
+        return (
+            f"the policy is trained {'with' if policy.masked else 'without'} action masks, but "
+            f"the env gives {'some' if env.masked else 'none'}"
         )
+    return None
 
 
 def _same_input(first: Leaf, second: Leaf) -> bool:
-    vectors = all(isinstance(x.space, Box) and len(x.shape) <= 1 for x in (first, second))
+    vectors = all(x.is_box and not is_image(x, "auto") for x in (first, second))
     return bool(first.space == second.space) or (vectors and first.shape == second.shape)

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt
 
 from torchpolicy.algorithms.a3c.local_engine import LocalEngine
 from torchpolicy.algorithms.a3c.ray_engine import RayEngine
+from torchpolicy.algorithms.a3c.worker import RefusedAttrError
 from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.config.schema import Config
 from torchpolicy.config.settings import Traits, Workload
@@ -45,6 +46,10 @@ class A3C(Algorithm):
     def results(self) -> dict[str, Any]:
         return super().results() | self._engine.results()
 
+    def set_env_attr(self, name: str, value: Any) -> None:
+        super().set_env_attr(name, value)  # for workers that are started later
+        self._engine.attr_changes.append((name, value))
+
     def paused(self) -> AbstractContextManager[None]:
         return self._engine.paused()
 
@@ -53,6 +58,8 @@ class A3C(Algorithm):
 
     def recover(self, error: BaseException, in_advance: bool) -> bool:
         self._engine.close()
+        if isinstance(error, RefusedAttrError) and self.setup.source is not None:
+            self.setup.source.attrs.pop(error.args[1], None)  # or a resume would fail on it too
         return super().recover(error, in_advance)
 
     def load_state(self, state: dict[str, Any]) -> str | None:

@@ -47,6 +47,11 @@ class LocalEngine(Engine):
             raise
 
     def advance(self) -> None:
+        if self.attr_changes:
+            self._shared.counters.messages += 1  # first, since a long one is sent as it is read
+            for worker in self._workers.values():
+                worker.send(self.attr_changes)
+            self.attr_changes = []
         self._shared.counters.pause_at = self.algorithm.pause_at
         self._receive(timeout=0.1)
         self._name_hung_workers()
@@ -125,7 +130,13 @@ class LocalEngine(Engine):
 def _work(
     new_worker: Callable[[int], Worker], index: int, connection: Connection, shared: Shared
 ) -> None:
-    worker = new_worker(index)
+    worker, heard = new_worker(index), 0
+
+    def listen() -> None:
+        nonlocal heard
+        while heard < shared.counters.messages:
+            worker.set_env_attrs(connection.recv())
+            heard += 1
 
     def report() -> None:
         connection.send(worker.report())
@@ -134,9 +145,10 @@ def _work(
         server = SharedMemoryServer(shared, worker)
         connection.send(worker.learner.mode)
         while not (shared.counters.pause_at or shared.counters.finished):
+            listen()
             time.sleep(0.001)
         reports = cadence.of_logs(worker.policy.config, server.timestep)
-        while server.wait_for_turn(report):
+        while server.wait_for_turn(report, listen):
             worker.tally.add(
                 PUSH_TAGS, server.push(worker.gradient(server.timestep, server.version))
             )

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,11 @@ class _Actor:
         self._worker = new_worker(index)
         return self._worker.learner.mode
 
-    def turn(self, weights: list[np.ndarray], timestep: int, updates: int) -> tuple[Any, ...]:
+    def turn(
+        self, weights: list[np.ndarray], timestep: int, updates: int, attrs: dict[str, Any]
+    ) -> tuple[Any, ...]:
         worker = self._worker
+        worker.set_env_attrs(attrs.items())
         for tensor, array in zip(pulled(worker.policy), weights, strict=True):
             tensor.copy_(torch.tensor(array))
         gradient = worker.gradient(timestep, updates).cpu().numpy()
@@ -48,6 +51,7 @@ class _Slot:
     actor: Any
     failed_starts: int
     version: int | None = None  # of the weights that it is working from; None while it starts
+    attrs: dict[str, Any] = field(default_factory=dict)  # to send with its next turn
 
 
 class RayEngine(Engine):
@@ -95,6 +99,9 @@ class RayEngine(Engine):
 
     def advance(self) -> None:
         ray, errors = self._ray, self._ray.exceptions
+        for slot in self._pending.values():
+            slot.attrs.update(self.attr_changes)
+        self.attr_changes = []
         done, _ = ray.wait(list(self._pending), timeout=0.1)
         if not done:
             if time.monotonic() - self._heard_at > SECONDS_BETWEEN_WARNINGS:
@@ -121,7 +128,8 @@ class RayEngine(Engine):
             self._apply(self.algorithm.updates - slot.version, *result)
             slot.failed_starts = 0
         slot.version, weights = self.algorithm.updates, [x.numpy() for x in pulled(self.policy)]
-        self._pending[slot.actor.turn.remote(weights, self.algorithm.steps, slot.version)] = slot
+        turn = slot.actor.turn.remote(weights, self.algorithm.steps, slot.version, slot.attrs)
+        self._pending[turn], slot.attrs = slot, {}
 
     def _apply(
         self,

@@ -20,7 +20,9 @@ from torchpolicy.processes.children import CONTEXT
 
 
 class Counters(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int64) for name in ("steps", "updates", "pause_at", "finished")]
+    _fields_ = [
+        (name, ctypes.c_int64) for name in ("steps", "updates", "pause_at", "finished", "messages")
+    ]
 
 
 class Shared(NamedTuple):
@@ -34,7 +36,7 @@ def share(policy: TorchPolicy, steps: int) -> Shared:
     """Moves the policy's weights and optimizer state into memory that workers can be given."""
     memory = CONTEXT.RawArray("b", sum(map(_padded_size, _tensors(policy))))
     _attach(policy, memory, fill=True)
-    counters = CONTEXT.RawValue(Counters, steps, policy.learner.updates, 0, 0)
+    counters = CONTEXT.RawValue(Counters, steps, policy.learner.updates)
     turns = CONTEXT.RawArray("q", policy.config.settings.workers)
     return Shared(memory, counters, CONTEXT.Lock(), turns)
 
@@ -65,13 +67,15 @@ class SharedMemoryServer:
         with self._lock:
             self._pull()
 
-    def wait_for_turn(self, before_waiting: Callable[[], None]) -> bool:
+    def wait_for_turn(self, before_waiting: Callable[[], None], listen: Callable[[], None]) -> bool:
         """Returns at once unless the run is evaluating or saving. False when the run is over."""
         counters = self._counters
         if counters.steps >= counters.pause_at:
             before_waiting()
             while counters.steps >= counters.pause_at and not counters.finished:
+                listen()
                 time.sleep(0.001)
+        listen()
         return not counters.finished
 
     def push(self, gradient: Tensor) -> tuple[float, int]:

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -13,8 +13,10 @@ from torch import Tensor
 
 from torchpolicy.algorithms.base import Algorithm
 from torchpolicy.algorithms.minibatches import sequences_of
+from torchpolicy.config import targets
 from torchpolicy.devices import use_threads
 from torchpolicy.envs.source import EnvSource
+from torchpolicy.errors import UserError
 from torchpolicy.experience.collecting import needed_columns, open_rollout
 from torchpolicy.experience.rollout import Context
 from torchpolicy.fastpath import Mode, Modes
@@ -27,10 +29,18 @@ from torchpolicy.seeding import Stream, derive_seed, seed_process
 PUSH_TAGS = ("grad/global_norm", "a3c/staleness")
 
 
+class RefusedAttrError(UserError):
+    """Its arguments are the message, and the name of the env attribute."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class Worker:
     def __init__(
         self,
         state: dict[str, Any],
+        objects: dict[str, Any],
         source: EnvSource,
         modes: Modes,
         threads: int,
@@ -44,6 +54,7 @@ class Worker:
             logging.getLogger("torchpolicy").setLevel(logging.ERROR)
         if device.type == "cuda":
             torch.cuda.set_device(device.index or 0)
+        targets.OBJECTS.update(objects)
         self.policy = policy = TorchPolicy.from_state(state).to(device)
 
         def seed(purpose: Stream, *path: int) -> int:  # a resume must not repeat the first episodes
@@ -52,7 +63,8 @@ class Worker:
         seed_process(seed(Stream.GLOBALS))
         self.modes, self.tally, columns = modes, Tally(), needed_columns(policy.config)
         context = Context(policy, modes, ALONE, StopRequest(), self.tally, columns)
-        self.rollout = open_rollout(context, source, seed)
+        self.rollout, self._source = open_rollout(context, source, seed), source
+        source.set_pending_attrs(seed(Stream.ENVS))
         self._rows = sequences_of(policy, self.rollout) if policy.is_recurrent() else None
         # Which groups are due is known only when a gradient is applied.
         batch, mode = self.rollout.batch, modes.learning
@@ -65,6 +77,13 @@ class Worker:
         gradient = self.learner.gradient(timestep, self._rows)
         self.tally.add(self.learner.tags, gradient.statistics)
         return gradient.flat
+
+    def set_env_attrs(self, changes: Iterable[tuple[str, Any]]) -> None:
+        for name, value in changes:
+            try:
+                self._source.set_attr(name, value)
+            except UserError as error:
+                raise RefusedAttrError(str(error), name) from None
 
     def report(self) -> Totals:
         if self.tally.rows:
@@ -80,15 +99,15 @@ class Engine(ABC):
         self.algorithm, self.policy, self.stop = algorithm, algorithm.policy, algorithm.setup.stop
         self.env_name = algorithm.setup.source.batches[0].name
         self.reports: list[Totals] = []
+        self.attr_changes: list[tuple[str, Any]] = []  # that are yet to be sent to the workers
         self.mode = Mode.EAGER
 
     def new_worker(self, device: torch.device) -> Callable[[int], Worker]:
         """From the present weights. It takes the worker's index, in the worker's own process."""
         setup, threads, steps = self.algorithm.setup, torch.get_num_threads(), self.algorithm.steps
         assert setup.source is not None
-        return partial(
-            Worker, self.policy.state(), setup.source, setup.modes, threads, device, steps
-        )
+        policy = self.policy.state(), dict(targets.OBJECTS)
+        return partial(Worker, *policy, setup.source, setup.modes, threads, device, steps)
 
     @abstractmethod
     def advance(self) -> None: ...

@@ -1,0 +1,70 @@
+"""A plain function as an agent: from one raw observation to one action."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from torchpolicy.envs.base import BatchedEnv
+from torchpolicy.errors import UserError
+from torchpolicy.experience.actor import Actor, Recorder
+from torchpolicy.policy.batches import to_numpy
+from torchpolicy.policy.policy import TorchPolicy
+from torchpolicy.spaces.leaves import Leaf
+from torchpolicy.spaces.masks import MASK
+
+Function = Callable[..., Any]
+
+
+class Controller(Recorder):
+    """Acts in the first env of a batch alone, so that the function may keep state. Its `reset`
+    method, if it has one, is called before each episode."""
+
+    def __init__(self, function: Function, env: BatchedEnv) -> None:
+        if env.num_envs > 1:
+            raise UserError(f"{env.name} is a vector env, but a function needs a single one.")
+        self._function, self._takes_mask = function, False
+        self._name = getattr(function, "__name__", type(function).__name__)
+        with suppress(ValueError):  # some built-in functions have no signature
+            self._takes_mask = MASK in inspect.signature(function).parameters
+        actions = {name: np.zeros((1, *x.shape), x.space.dtype) for name, x in env.actions.items()}
+        super().__init__(env, self._decide, actions)
+
+    def _decide(self) -> None:
+        env, frame = self.env, self.env.frame
+        if frame["episode_start"][0] and hasattr(self._function, "reset"):
+            self._function.reset()
+        obs = {name: frame[name][0].astype(leaf.space.dtype) for name, leaf in env.obs.items()}
+        mask = {MASK: frame[MASK][0].copy() if MASK in frame else None} if self._takes_mask else {}
+        action = self._function(env.obs.nest(obs), **mask)
+        for name, leaf in env.actions.items():
+            try:
+                self.outputs[name][0] = _legal(leaf, to_numpy(name, leaf.pick(action)))
+            except (KeyError, IndexError, TypeError, ValueError):
+                raise UserError(
+                    f"{self._name} returned {action!r:.80}, which is not in {env.spaces.action}.\n"
+                    "Return one action for one observation."
+                ) from None
+
+
+def _legal(leaf: Leaf, value: np.ndarray) -> np.ndarray:
+    """Continuous actions are clipped to their bounds, as a policy's are."""
+    is_single = value.size == 1 == np.prod(leaf.shape)
+    value = value.reshape(leaf.shape) if is_single else value
+    if value.shape != leaf.shape or not np.isfinite(value).all():
+        raise ValueError
+    if leaf.is_box:
+        value = value.clip(leaf.space.low, leaf.space.high)
+        return value if leaf.dtype.kind == "f" else value.round()
+    action = value.astype(leaf.space.dtype)
+    if (action != value).any() or not leaf.space.contains(action):
+        raise ValueError
+    return action
+
+
+def actor_for(agent: TorchPolicy | Function, env: BatchedEnv, samples: bool = False) -> Recorder:
+    if isinstance(agent, TorchPolicy):
+        return Actor(agent, env, agent.modes.acting, samples)
+    return Controller(agent, env)

@@ -1,0 +1,31 @@
+"""What a call from Python gives a run, beside its config."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchpolicy.errors import UserError
+from torchpolicy.training.callbacks import Callback
+
+
+@dataclass(frozen=True)
+class Given:
+    env: Callable[[], Any] | None = None
+    eval_env: Callable[[], Any] | None = None
+    callbacks: Sequence[Callback] = ()
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        for name, make in {"env": self.env, "eval_env": self.eval_env}.items():
+            if make is not None and not callable(make):
+                raise UserError(
+                    f"{name}= takes a function that makes an env: {name}=lambda: MyEnv()."
+                )
+        if wrong := [each for each in self.callbacks if not isinstance(each, Callback)]:
+            raise UserError(
+                f"callbacks= holds {wrong[0]!r}.\n"
+                "Give instances of torchpolicy.Callback's subclasses: callbacks=[MyCallback()]."
+            )
+
+
+NOTHING = Given()
