@@ -1,10 +1,10 @@
 defaults:
   - _self_
+  - exploration: sample
   - loss: a3c
   - env: gymnasium
   - model: auto
   - schedule: linear
-  - exploration: sample
   - tracker: null
   - experiment: null
   - override hydra/job_logging: none

@@ -53,8 +53,10 @@ def assert_close(first, second):
         ("loss=ppo rollout_length=8 minibatch_size=32 model=gru env.backend=tensor", None),
         (DYNA, lambda: Strict(HYBRID, HYBRID)),
         (f"{DYNA} loss.predict_reward=false loss.reward_function=toys.doubled", Strict),
+        ("loss=dqn total_steps=40 minibatch_size=8", lambda: Masked("info")),
+        ("loss=sac total_steps=10 minibatch_size=8", lambda: Strict(HYBRID, HYBRID["a"], np.sum)),
     ],
-    ids=["a2c", "ppo", "tensor", "dyna", "dyna with a function"],
+    ids=["a2c", "ppo", "tensor", "dyna", "dyna with a function", "dqn", "sac"],
 )
 def test_training_on_the_gpu_matches_the_cpu_and_checkpoints_move(gpu, train, overrides, env):
     options = *overrides.split(), "compile=false"
@@ -91,7 +93,7 @@ def test_an_a3c_worker_on_the_gpu_shares_weights_with_the_cpu(gpu):
     source = EnvSource(config.env)
     central = TorchPolicy(source.open(1, lambda row: 0).spaces, config)
     shared, before = share(central, 0), central.updater.flat.clone()
-    worker = Worker(central.state(), source, central.modes, 1, torch.device("cuda", 0), 0, 0)
+    worker = Worker(central.state(), {}, source, central.modes, 1, torch.device("cuda", 0), 0, 0)
     SharedMemoryServer(shared, worker).push(worker.gradient(0, 0))
     assert worker.policy.updater.flat.cpu().equal(central.updater.flat)
     assert not central.updater.flat.equal(before)

@@ -80,6 +80,7 @@ def test_objects_reach_a3cs_workers_and_each_run_keeps_its_own(tmp_path, capsys)
         )
         for action in (0, 1)
     ]
+    assert "<partial>" in torchpolicy.load(runs[1]).config.loss.target
     assert capsys.readouterr() == ("", "")
     assert [torchpolicy.load(run).predict([0])[0] for run in runs] == [0, 1]
     steps, values = torchpolicy.history(runs[0])["own/weight"]

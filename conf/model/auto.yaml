@@ -1,7 +1,8 @@
-_target_: torchpolicy.models.ActorCritic
+# Where loss=NAME has model_defaults, those win over the value after the comma.
+_target_: ${oc.select:model_defaults._target_,torchpolicy.models.ActorCritic}
 encoder: auto       # a CNN for each image; every other observation is flattened
-hidden: [64, 64]    # of the actor, and of the critic
-activation: tanh    # tanh, relu, elu or silu
+hidden: ${oc.select:model_defaults.hidden,[64,64]}  # of the actor, and of an on-policy critic
+activation: ${oc.select:model_defaults.activation,tanh}  # tanh, relu, elu or silu
 normalize_observations: true
 normalize_images: true  # those whose bounds are not a picture's, which lie within -1 and 255
 normalize_values: true
@@ -10,4 +11,4 @@ prev_reward: false
 critic_only: []     # entries of a Dict observation that the actor and the export do without
 init_log_std: 0.0   # of continuous actions, where the bounds are -1 and 1
 learn_std: true     # false keeps it there
-distribution: null  # replaces the Gaussian: +model.distribution._target_=my_module.Beta
+distribution: ${oc.select:model_defaults.distribution,null}  # replaces the Gaussian: +model.distribution._target_=my_module.Beta

@@ -1,4 +1,7 @@
-"""How DYNA picks its real actions: `function(choices, rng, **coefficients) -> actions`."""
+"""How real actions are picked: `function(choices, rng, **coefficients) -> actions`.
+
+Those here must only pick among the choices, since `Explorer` asks them in advance, with labels.
+"""
 
 from typing import Any, NamedTuple
 

@@ -18,6 +18,10 @@ def interpolate(points: Points, step: float) -> float:
     return first + (last - first) * (step - start) / (end - start)
 
 
+def value_at(value: float | Points, step: float) -> float:
+    return value if isinstance(value, int | float) else interpolate(value, step)
+
+
 def anneal(kind: str, final: float, progress: float) -> float:
     """From 1 to `final` as `progress` goes from 0 to 1, along a line or half a cosine."""
     progress = min(progress, 1.0)

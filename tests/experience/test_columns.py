@@ -111,6 +111,6 @@ def test_a_loss_sees_the_action_that_the_env_got(monkeypatch):
         return output.value.mean(), {"error": error, "drawn": batch["sample"].abs().max()}
 
     monkeypatch.setattr("toys.mine", loss, raising=False)
-    policy = collect("env.id=Pendulum-v1", "loss._target_=toys.mine")[0]
-    _, error, drawn = policy.learner.gradient(0).statistics
+    algorithm = collect("env.id=Pendulum-v1", "loss._target_=toys.mine")[1]
+    _, error, drawn = algorithm.minibatches._learner.gradient(0).statistics
     assert error < 1e-6 and drawn > 1

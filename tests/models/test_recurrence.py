@@ -41,10 +41,11 @@ def test_training_sequences_reproduce_what_was_acted_on(core):
     sizes = "rollout_length=16", "model.sequence_length=4", "minibatch_size=16", "env.num_envs=3"
     env = partial(Counter, length=7, terminates=False, truncates=True)
     options = "loss=ppo", f"model={core}", "loss.normalize_advantages=false", *PREVIOUS, *RAW
-    policy, algorithm, _ = collect(*options, *sizes, env=env)
-    found = [policy.learner.gradient(0, rows).statistics for rows in algorithm.minibatches._rows]
+    _, algorithm, _ = collect(*options, *sizes, env=env)
+    learner = algorithm.minibatches._learner
+    found = [learner.gradient(0, rows).statistics for rows in algorithm.minibatches._rows]
     columns = zip(*found, strict=True)
-    means = dict(zip(policy.objective.statistics, map(np.mean, columns), strict=True))
+    means = dict(zip(learner.tags, map(np.mean, columns), strict=True))
     # With the same values as in the rollout, the critic's error is exactly the advantage.
     advantages = algorithm.rollout.batch["advantages"]
     assert means["loss/value"] == pytest.approx(advantages.square().mean().item(), rel=1e-5)

@@ -1,8 +1,9 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from helpers import result_of, same, scalars, weights
-from levels import Curriculum, Interrupt, Level
+from levels import Curriculum, Interrupt, Level, TensorLevel
 
 import torchpolicy
 from torchpolicy import Callback, UserError
@@ -84,7 +85,7 @@ def test_attributes_are_set_before_the_new_episodes_of_a_resume(train, options):
     assert added / (later.count - normalizer.count) == pytest.approx(np.mean([3, 1, 2, 3]))
 
 
-@pytest.mark.parametrize("options", [["loss=a2c"], ["loss=a3c"]])
+@pytest.mark.parametrize("options", [["loss=a2c"], ["loss=a3c"], ["loss=a2c", "env.backend=async"]])
 def test_a_mistyped_attribute_is_refused_and_the_run_resumes(tmp_path, options):
     with pytest.raises(UserError, match=r"no attribute levl to set.\nDid you mean level"):
         run_with(tmp_path, *options, *ENVS["sync"], callbacks=[Curriculum("levl")])
@@ -146,6 +147,32 @@ def test_an_error_in_a_callback_saves_the_run_first(tmp_path, hook, steps):
     assert result_of(tmp_path)["env_steps"] == steps
     assert torchpolicy.load(tmp_path).learner.updates == steps // 16
     assert other.status == ("finished" if hook == "end" else "failed")
+
+
+def test_state_that_cannot_be_saved_costs_no_training(tmp_path):
+    class Careless(Callback):
+        def on_evaluation(self, run, metrics):
+            run.state["path"] = run.path
+
+    with pytest.raises(UserError, match=r"run\.state holds a \w*Path"):
+        run_with(tmp_path, "loss=a2c", "checkpoint.every=0", callbacks=[Careless()])
+    assert torchpolicy.load(tmp_path).learner.updates == 10
+
+
+def test_a_method_that_would_never_be_called_is_refused():
+    with pytest.raises(
+        UserError, match=r"on_evaluate would never be called.\nDid you mean on_evalu"
+    ):
+        type("Mine", (Callback,), {"on_evaluate": print})
+
+
+def test_a_whole_number_buffer_takes_no_fraction(tmp_path):
+    def make():
+        (env := TensorLevel(as_buffer=True)).level = torch.tensor(1)
+        return env
+
+    with pytest.raises(UserError, match="level cannot take that value"):
+        run_with(tmp_path, "loss=a2c", env=make, callbacks=[Curriculum(value=1.9)])
 
 
 def test_stop_ends_the_run_as_finished_and_evaluates_it(tmp_path, save):

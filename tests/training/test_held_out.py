@@ -55,6 +55,8 @@ def test_what_is_not_given_is_trainings_but_another_id_inherits_no_kwargs():
         return env.id, env.kwargs, len(env.wrappers)
 
     assert held_out("+eval.env.kwargs.y=3") == ("A", {"x": 1, "y": 3}, 1)
+    nested = "+env.kwargs.z={a:1,b:2}", "+eval.env.kwargs.z.b=3"
+    assert held_out(*nested)[1]["z"] == {"a": 1, "b": 3}
     assert held_out("eval.env.id=B", "+eval.env.kwargs.z=4") == ("B", {"z": 4}, 1)
     assert held_out("eval.env.id=A", "eval.env.wrappers=[]") == ("A", {"x": 1, "y": 2}, 0)
 
@@ -81,6 +83,20 @@ def test_a_clone_is_judged_on_it_but_fine_tunings_trials_never_see_it(train, sav
     logged = scalars(run)
     assert {value for _, value in logged["fine_tune/trial_return"]} == {4}
     assert {value for _, value in logged["eval/return"]} == {20}
+
+
+def test_it_chooses_a_clones_best_weights(train, save):
+    data = save(obs=np.ones((512, 1)), acts=np.ones(512, int), dones=np.ones(512))
+    options = [each for each in SPLITS if each.startswith(("env", "+eval", "call", "optim"))]
+    run = train("loss=bc", data, *options, "epochs=20", "eval.every=200")
+    assert (result_of(run)["best_eval_return"], result_of(run)["eval_return_mean"]) == (1, 0)
+    assert torchpolicy.evaluate(run).mean == 1
+
+
+def test_one_instance_cannot_be_both(tmp_path):
+    only, options = Level(), {"loss": "ppo", "env.num_envs": 1, "hydra.run.dir": tmp_path}
+    with pytest.raises(UserError, match="the same env twice"):
+        torchpolicy.train(options, env=lambda: only, eval_env=lambda: only)
 
 
 @pytest.mark.parametrize(

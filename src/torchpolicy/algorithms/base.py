@@ -61,7 +61,7 @@ class Algorithm(ABC):
         self.steps, self.tally = setup.steps, Tally()
         self.pause_at = 0  # the loop's next stop, for an algorithm that would not return by itself
         self._rollouts: list[Rollout] = []
-        self._has_bound = False
+        self._learners: list[Learner] = []
         self.gate: Gate | None = None
         self.trials: Trials | None = None
         if self.config.fine_tune is not None and self.config.fine_tune.trial_episodes:
@@ -110,11 +110,9 @@ class Algorithm(ABC):
 
     def learner_on(self, batch: Tensors, minibatches: Iterable[np.ndarray | None] = ()) -> Learner:
         """Each call gives a learner of its own. They share the loss and the optimizer."""
-        mode, learner = self.setup.modes.learning, self.policy.learner
-        if self._has_bound:
-            learner = Learner(learner.objective, learner.updater, mode)
-        self._has_bound = True
-        return learner.bind(batch, mode, minibatches, self.setup.ranks, self.tally)
+        parts = self.policy.objective, self.policy.updater, self.setup.modes.learning
+        self._learners.append(Learner(*parts, batch, minibatches, self.setup.ranks, self.tally))
+        return self._learners[-1]
 
     # What it may change of the config, before that is final.
 
@@ -137,7 +135,7 @@ class Algorithm(ABC):
     @property
     def mode(self) -> Mode:
         """How its updates really run."""
-        return self.policy.learner.mode
+        return min(learner.mode for learner in self._learners or [self.policy.learner])
 
     @property
     def busy(self) -> bool:
@@ -147,6 +145,11 @@ class Algorithm(ABC):
     @property
     def stopped_early(self) -> bool:
         return False
+
+    @property
+    def validates(self) -> bool:
+        """Whether its released weights are the best checkpoint. A held-out env overrules that."""
+        return self.traits.validates and not self.config.eval.env.is_held_out
 
     def released(self) -> Arrays | None:
         """The weights that the run evaluates and gives out, if they are not simply the newest."""

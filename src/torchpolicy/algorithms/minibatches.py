@@ -96,8 +96,8 @@ class Minibatches:
                 if shared is not None:
                     self._batch["advantage_moments"].copy_(shared[index])
                 gradient = learner.gradient(timestep, rows)
-                if limit is not None and has_stepped:
-                    kl = gradient.statistics[learner.tags.index("policy/kl")]
+                if limit is not None and has_stepped and "policy/kl" in gradient.tags:
+                    kl = gradient.statistics[gradient.tags.index("policy/kl")]
                     if kl > 1.5 * limit:
                         return
                 learner.apply_and_log(gradient, timestep)

@@ -5,7 +5,9 @@ from typing import Any
 
 from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.algorithms.minibatches import EpochSettings, Minibatches
+from torchpolicy.config.schema import Target
 from torchpolicy.config.settings import Traits
+from torchpolicy.config.targets import is_built_in
 from torchpolicy.runs.stateful import RandomStream, Stateful
 
 FINE_TUNING_KL = 0.02
@@ -35,5 +37,5 @@ class PPO(A2C):
     @classmethod
     def fine_tune(cls, values: dict[str, Any], typed: Collection[str]) -> None:
         loss = values["loss"]
-        if loss["_target_"].startswith("torchpolicy.") and "loss.target_kl" not in typed:
+        if is_built_in(Target.model_validate(loss)) and "loss.target_kl" not in typed:
             loss["target_kl"] = loss.get("target_kl") or FINE_TUNING_KL

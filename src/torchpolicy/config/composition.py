@@ -111,6 +111,7 @@ def make_job(
             _let_typed_groups_win(cfg, _without_experiment(settings, choices), typed)
         values = {str(key): _plain(cfg, key) for key in cfg if key != "hydra"}
         _keep_references(values, cfg)
+    values.pop("model_defaults", None)  # the model's keys have read them
     trusts = is_true("trust", values.pop("trust", False))
     algorithm = algorithm_named(name := values["loss"].get("algorithm"))
     _drop_inherited_arguments(values, typed, loss_keys(algorithm))
@@ -125,6 +126,8 @@ def make_job(
     if env_from_python:
         _refuse_beside("env=", "env.", typed)
         values["env"]["id"] = None
+    if isinstance(total := values.get("total_steps"), int | float):
+        algorithm.Settings.fill(values, total)
     if isinstance(evaluation := values.get("eval"), dict):
         if eval_env_from_python:
             _refuse_beside("eval_env=", "eval.env.", typed)
@@ -209,10 +212,10 @@ def _let_typed_groups_win(cfg: DictConfig, plain: DictConfig, typed: set[str]) -
 
 def _drop_inherited_arguments(values: dict[str, Any], typed: set[str], own: set[str]) -> None:
     """A typed `_target_` should not be handed the arguments of the one that it replaces."""
-    for group in ("optimizer", "loss"):
+    for group in ("optimizer", "loss", "exploration"):
         if f"{group}._target_" in typed:
             section, kept = values[group], {"_target_", "lr"}
-            if group == "loss":
+            if group != "optimizer":
                 function = locate(group, Target.model_validate(section))
                 parameters = inspect.signature(function).parameters
                 if any(p.kind == p.VAR_KEYWORD for p in parameters.values()):

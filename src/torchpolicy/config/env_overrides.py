@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from torchpolicy.config.flat import merged
 from torchpolicy.config.resuming import parse_overrides
 from torchpolicy.config.schema import EnvConfig
 from torchpolicy.config.validation import parse_section
@@ -28,8 +29,7 @@ def overridden(
     values = env.model_dump(mode="json", by_alias=True)
     if given.get("id", env.id) != env.id:  # another env inherits no kwargs
         values["kwargs"] = training.kwargs if training and training.id == given["id"] else {}
-    merged = OmegaConf.to_container(OmegaConf.merge(values, given))
     return (
-        parse_section(EnvConfig, "env", merged),
+        parse_section(EnvConfig, "env", merged(values, given)),
         parse_section(EnvConfig, "env", {"id": None, "num_envs": 1} | given),
     )

@@ -12,6 +12,14 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def merged(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """At every depth, as an override by a dotted key would."""
+    both = {
+        k for k, x in changes.items() if isinstance(x, dict) and isinstance(values.get(k), dict)
+    }
+    return values | changes | {key: merged(values[key], changes[key]) for key in both}
+
+
 def typed_values(overrides: Iterable[str], flat: dict[str, Any]) -> dict[str, Any]:
     """What each override's key is now, since a resume may have changed it; a group, as typed."""
     pairs = (each.lstrip("+~").partition("=") for each in overrides)

@@ -23,6 +23,14 @@ from torchpolicy.config.python_overrides import OPEN_SECTIONS
 from torchpolicy.config.settings import refuse_if_anothers
 from torchpolicy.errors import UserError, suggest
 
+_SB3_NAMES = {
+    **{"learning_rate": "optimizer.lr", "total_timesteps": "total_steps", "n_envs": "env.num_envs"},
+    **{"n_steps": "rollout_length", "batch_size": "minibatch_size", "n_epochs": "epochs"},
+    **{"clip_range": "loss.clip", "ent_coef": "loss.entropy_coeff", "vf_coef": "loss.value_coeff"},
+    **{"max_grad_norm": "grad_clip", "net_arch": "model.hidden", "buffer_size": "replay.capacity"},
+    **{"learning_starts": "replay.start", "gradient_steps": "replay.updates_per_step"},
+}
+
 
 @contextmanager
 def explained(overrides: Sequence[str], config_dir: Any = None) -> Iterator[None]:
@@ -99,6 +107,8 @@ def _unknown_key(key: str, overrides: Sequence[str], config_dir: Any) -> UserErr
             owners.append(f"{group}={file.stem}")
     if owners:
         return UserError(f"{key} has no effect here.\nRemove it, or add {' or '.join(owners)}.")
+    if key in _SB3_NAMES:
+        return UserError(f"{key} is not a key.\nDid you mean {_SB3_NAMES[key]}?")
     known -= {key}
     near = [each for each in sorted(known, key=len) if each.rpartition(".")[2] == (name or key)]
     hint = f"Did you mean {near[0]}?" if near else suggest(key, known)

@@ -29,7 +29,7 @@ def as_text(overrides: Overrides, **objects: Any) -> list[str]:
     if isinstance(overrides, Mapping):
         texts, pairs = [], [*_flattened(overrides, ""), *named]
     else:
-        texts, pairs = list(overrides), named
+        texts, pairs = list(overrides or ()), named
         if wrong := [each for each in texts if not isinstance(each, str)]:
             raise UserError(f"the override {wrong[0]!r} is not text.\nWrite KEY=VALUE, or a dict.")
     keys = [text.partition("=")[0] for text in texts] + [key for key, _ in pairs]

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from torchpolicy.config import composition
 from torchpolicy.config.flat import flatten
 from torchpolicy.config.hydra_errors import explained
-from torchpolicy.config.targets import is_redefined
+from torchpolicy.config.targets import is_built_in, is_redefined
 from torchpolicy.config.trust import EVERYTHING, WATCHING, Origin
 from torchpolicy.config.validation import parse, validate
 from torchpolicy.errors import UserError, suggest
@@ -59,12 +59,10 @@ def make_job(
         parse_overrides(overrides), key=lambda each: each.key_or_group not in choices
     ):
         key, value, before = override.key_or_group, override.value(), copy.deepcopy(values)
-        replaced = key == "exploration" and not values[key].get("_target_", "").endswith(
-            f".{value}"
-        )
+        is_own = key == "exploration" and not is_built_in(config.exploration)
         if key == "tracker" and value is None:
             values[key] = choices[key] = None
-        elif replaced or (key in ("schedule", "tracker") and value != choices[key]):
+        elif is_own or (key in ("schedule", "tracker", "exploration") and value != choices[key]):
             with composition.hydra_context(), explained(overrides):
                 cfg, _ = composition.compose([f"{key}={value}"])
             values[key], choices[key] = OmegaConf.to_container(cfg[key]), value
@@ -83,6 +81,7 @@ def make_job(
                 raise _refusal(key, path)
         if values != before:
             changes.append(override.input_line)
+    settings.fill(values, config.total_steps)
     typed = {composition.key_of(each) for each in overrides}
     origin.check(parse(values), *(key for key in WATCHING if key not in typed))
     return composition.Job(validate(values), path, changes, choices, None, origin.trusted)

@@ -17,6 +17,7 @@ from pydantic import (
     PositiveInt,
 )
 
+from torchpolicy.config.flat import merged
 from torchpolicy.config.references import resolved
 from torchpolicy.schedules import Points, anneal, interpolate
 
@@ -50,7 +51,7 @@ SortedPoints = Annotated[
 ]
 Scheduled = Annotated[SortedPoints, BeforeValidator(_as_points)]
 Width = Annotated[PositiveInt, Field(le=16_384)]
-SAMPLING = "torchpolicy.exploration.sample"
+SAMPLING, ACTOR_CRITIC = "torchpolicy.exploration.sample", "torchpolicy.models.ActorCritic"
 
 
 class Section(BaseModel):
@@ -94,7 +95,7 @@ class EnvConfig(Section):
         values = self.model_dump(mode="json", by_alias=True)
         return values | {
             "id": other["id"],
-            "kwargs": other["kwargs"] | self.kwargs,
+            "kwargs": merged(other["kwargs"], self.kwargs),
             "wrappers": values["wrappers"] or other["wrappers"],
         }
 
@@ -140,6 +141,7 @@ class ScheduleConfig(Section):
 
 class ExplorationConfig(Target):
     target: str = Field(SAMPLING, alias="_target_")
+    hold: PositiveInt = 1  # the most steps for which a random action is repeated
 
 
 class GroupConfig(Section):
@@ -176,7 +178,7 @@ class EvalEnvConfig(Section):
         return env.model_copy(
             update={
                 "id": name,
-                "kwargs": (env.kwargs if name == env.id else {}) | self.kwargs,
+                "kwargs": merged(env.kwargs if name == env.id else {}, self.kwargs),
                 "wrappers": env.wrappers if self.wrappers is None else self.wrappers,
                 "backend": "async" if env.backend == "async" else "auto",
                 "log_info": [],

@@ -20,6 +20,8 @@ BUILT_IN = {
     "ppo": "torchpolicy.algorithms.on_policy.PPO",
     "bc": "torchpolicy.algorithms.cloning.algorithm.Cloning",
     "dyna": "torchpolicy.algorithms.dyna.algorithm.Dyna",
+    "sac": "torchpolicy.algorithms.off_policy.algorithm.SAC",
+    "dqn": "torchpolicy.algorithms.off_policy.algorithm.DQN",
 }
 
 
@@ -33,6 +35,7 @@ class Traits:
     validates: bool = False  # its released weights are the best checkpoint, and the default one
     costly_steps: bool = False  # real steps are spent on nothing but learning, where possible
     explores: bool = False  # it follows `exploration`, and need not learn from its own samples
+    values_actions: bool = False  # so of an actor-critic's or a clone's weights, it takes the actor
     has_workers: bool = False  # its envs and GPUs are used by other processes, through `engine`
     data_parallel: bool = False  # it can run under torchrun
 
@@ -61,6 +64,13 @@ class Settings(Section):
     def data_source(self) -> str | None:
         source: str | None = getattr(getattr(self, "data", None), "source", None)
         return source
+
+    @classmethod
+    def fill(cls, values: dict[str, Any], total_steps: float) -> None:
+        """Replaces the nulls in a config's `values` that stand for a share of the run."""
+        if values["exploration"].get("epsilon", 0) is None:
+            first = 1 if values.get("init_from") is None else 0.1  # its policy is worth following
+            values["exploration"]["epsilon"] = [[0, first], [max(total_steps // 5, 1), 0.02]]
 
     def check(self, config: "Config") -> None:
         """Refuses values that do not fit together."""

@@ -18,7 +18,8 @@ def name_of(thing: Any) -> str:
     """A `_target_` that leads to this very class or function."""
     inner = getattr(thing, "func", thing)  # of a partial
     own_name = getattr(inner, "__qualname__", type(inner).__qualname__)
-    name = f"{inner.__module__}.{own_name}"
+    # The bare function must never be found in place of a partial, whose arguments it would lose.
+    name = f"{inner.__module__}.{own_name}{'' if inner is thing else '.<partial>'}"
     with suppress(ImportError, AttributeError, ValueError):
         if not is_in_session(name) and pkgutil.resolve_name(name) is thing:
             return name
@@ -26,6 +27,15 @@ def name_of(thing: Any) -> str:
     stem = name if is_in_session(name) else f"__main__.{name}"
     names = (f"{stem}#{number}" for number in itertools.count(1))
     return next(each for each in names if OBJECTS.setdefault(each, thing) is thing)
+
+
+def objects_in(values: Any) -> dict[str, Any]:
+    """Those that a config's values name, for another process."""
+    if isinstance(values, str):
+        return {values: OBJECTS[values]} if values in OBJECTS else {}
+    items = values.values() if isinstance(values, dict) else values
+    found = map(objects_in, items) if isinstance(values, dict | list) else []
+    return {name: thing for each in found for name, thing in each.items()}
 
 
 def is_in_session(name: str) -> bool:

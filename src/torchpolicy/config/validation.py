@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError, create_model
 
-from torchpolicy.config.arguments import loss_of
-from torchpolicy.config.schema import SAMPLING, Config, ModelConfig
+from torchpolicy.config.arguments import function_of, loss_of
+from torchpolicy.config.schema import ACTOR_CRITIC, SAMPLING, Config, ModelConfig
 from torchpolicy.config.settings import Settings, loss_keys, refuse_if_anothers
 from torchpolicy.config.targets import is_built_in
 from torchpolicy.errors import UserError, suggest
@@ -101,6 +101,16 @@ def _check_sizes(values: Any, key: str = "") -> None:
         raise UserError(f"{key}={values} is not possible: it is too large for float32.")
 
 
+def _check_exploration(config: Config) -> None:
+    section = config.exploration
+    constants, scheduled = function_of("exploration", section)[1]
+    epsilon = scheduled.get("epsilon", [(0, constants.get("epsilon", 0))])
+    if is_built_in(section) and not all(0 <= value <= 1 for _, value in epsilon):
+        raise UserError("exploration.epsilon must be at most 1, and not negative.")
+    if section.hold > 1 and (section.target == SAMPLING or not is_built_in(section)):
+        raise UserError("exploration.hold works only with epsilon_greedy and random. Remove it.")
+
+
 def _check_combinations(config: Config) -> None:
     name, traits, exploration = config.loss.algorithm, config.traits, config.exploration
     if not traits.needs_env and not config.settings.data_source:
@@ -109,7 +119,9 @@ def _check_combinations(config: Config) -> None:
             ".npz file.\nTo make some from a trained run: "
             "torchpolicy record RUN --dataset mine/demo-v0 --episodes 25"
         )
-    if (exploration.target != SAMPLING or exploration.options) and not traits.explores:
+    if traits.explores:
+        _check_exploration(config)
+    elif exploration.target != SAMPLING or exploration.options or exploration.hold > 1:
         if not traits.needs_env:
             raise UserError(f"exploration has no effect with loss={name}, which takes no steps.")
         raise UserError(
@@ -144,7 +156,7 @@ def _check_combinations(config: Config) -> None:
             raise UserError(
                 f"model.{keys[0]} needs a recurrent model. Add model=lstm or model=gru."
             )
-        if keys := sorted(model.options):
+        if model.target == ACTOR_CRITIC and (keys := sorted(model.options)):
             raise UserError(
                 f"model.{keys[0]} is not a key.\n{suggest(keys[0], ModelConfig.model_fields)}"
             )

@@ -54,8 +54,8 @@ def transitions(dataset: Dataset, env: Spaces, needs_rewards: bool) -> Arrays:
 def _check(dataset: Dataset, env: Spaces, needs_rewards: bool) -> None:
     if needs_rewards and dataset.rewards is None:
         raise UserError(
-            "the dataset has no rewards, which the dynamics model learns to predict.\n"
-            "Add a rewards array, or use loss.predict_reward=false with loss.reward_function."
+            "the dataset has no rewards, which this loss learns from.\nAdd a rewards array; or "
+            "for DYNA, use loss.predict_reward=false with loss.reward_function."
         )
     has_pairs = dataset.next_observations is not None and dataset.terminated is not None
     if not dataset.marks_episodes and not has_pairs:

@@ -1,5 +1,6 @@
 """The batched-env interface. Autoreset conventions end here: every step is a real transition."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchpolicy.envs.reading import MisreadError, read_mask
-from torchpolicy.errors import UserError, suggest
+from torchpolicy.errors import UserError, first_line, suggest
 from torchpolicy.spaces.checks import Checker, Fault, first_non_finite
 from torchpolicy.spaces.columns import INFO
 from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces
 from torchpolicy.spaces.masks import MASK, MaskLayout
 
+log = logging.getLogger(__name__)
 Endings = dict[int, dict[str, Any]]  # the last info of each row whose episode has just ended
 ANY_ROW = -1
 
@@ -93,6 +95,11 @@ class BatchedEnv(ABC):
             )
         self.info = {INFO + key: np.zeros(self.num_envs, np.float32) for key in keys}
 
+    def keep_final_masks(self) -> None:
+        """From now on, `final` has the mask of a truncated episode's last observation too."""
+        if self.spaces.masked:
+            self.final[MASK] = self.frame[MASK].copy()
+
     def set_attr(self, name: str, value: Any) -> None:
         """On every env, which must have such an attribute already."""
         raise UserError(
@@ -105,7 +112,10 @@ class BatchedEnv(ABC):
 
     def _set_pending_attrs(self) -> None:
         for name, value in self.pending_attrs.items():
-            self.set_attr(name, value)
+            try:
+                self.set_attr(name, value)
+            except Exception as error:  # the env's code may have changed
+                log.warning("The saved %s is not set again: %s", name, first_line(error))
         self.pending_attrs = {}
 
     def _snapshot(self) -> Any:

@@ -36,7 +36,10 @@ class EnvFactory:
             env = self.make(**kwargs)
             if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
                 if not is_tensor_env(type(env)):
-                    raise UserError(f"env= must return a Gymnasium env, not {type(env).__name__}.")
+                    raise UserError(
+                        f"env= must return a Gymnasium env, not {type(env).__name__}.\n"
+                        "Return one plain env; env.num_envs says how many are made."
+                    )
                 if not hasattr(env, "_modules"):
                     raise UserError(f"{self.name}'s __init__ must first call super().__init__().")
                 if self.wrappers:

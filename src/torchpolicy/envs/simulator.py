@@ -28,6 +28,7 @@ class Simulator(nn.Module):
     `misfit.NAME` flags the rows where whole numbers did not fit NAME's narrower type.
     """
 
+    gives_final_masks = False
     anchor: Tensor  # shows the device, also where the env has no tensors of its own
 
     def __init__(self, env: TensorEnv, name: str, use_masks: bool, traced: bool) -> None:
@@ -104,6 +105,8 @@ class Simulator(nn.Module):
         truncated = self._like("truncated", self.env.truncated(state, age), age.shape, torch.bool)
         ended, total = terminated | truncated, inputs["total_reward"] + reward
         final = {NEXT + name: value for name, value in self._observe(state, len(age)).items()}
+        if self.gives_final_masks:
+            final[NEXT + MASK] = self._frame(reached)[MASK]
         final |= {FINAL + "age": age, FINAL + "total_reward": total}
         following = {
             name: torch.where(ended.view(-1, *[1] * (start.ndim - 1)), start, reached[name])

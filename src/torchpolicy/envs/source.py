@@ -66,13 +66,13 @@ class EnvSource:
         self.batches: list[BatchedEnv] = []  # all that it has opened in this process
         self.attrs: dict[str, Any] = {}  # that a callback has set on training's envs
         self._training: list[BatchedEnv] = []
-        self._made: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.made: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_made": None, "batches": [], "_training": []}
+        return vars(self) | {"made": None, "batches": [], "_training": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _made=WeakValueDictionary())
+        vars(self).update(state, made=WeakValueDictionary())
 
     @property
     def is_stock(self) -> bool:
@@ -87,7 +87,7 @@ class EnvSource:
         names = inspect.getclosurevars(self.factory.make)
         held = [*names.nonlocals.values(), *names.globals.values()]
         envs = [x for x in held if isinstance(x, gymnasium.Env | VectorEnv)]
-        return any(id(env.unwrapped) in self._made for env in envs)
+        return any(id(env.unwrapped) in self.made for env in envs)
 
     def rendering(self) -> EnvFactory:
         """A factory of envs that can be filmed, if they have an id."""
@@ -127,12 +127,12 @@ class EnvSource:
     def _new(self) -> Any:
         env = self.factory()
         if not isinstance(env, TensorEnv):  # which holds no episode
-            if id(env.unwrapped) in self._made:
+            if id(env.unwrapped) in self.made:
                 raise UserError(
                     "env= returned the same env twice.\nMake a new one on each call; or, to train "
                     "and evaluate on a single env, use env.num_envs=1 with loss=ppo, a2c or dyna."
                 )
-            self._made[id(env.unwrapped)] = env.unwrapped
+            self.made[id(env.unwrapped)] = env.unwrapped
         return env
 
     def fast_backend(self, count: int) -> str | None:
@@ -159,7 +159,7 @@ class EnvSource:
         return EnvFactory(self.factory.name, from_spec(spec, self.config.arguments))()
 
     def open_for_training(self, count: int, seed_of: Seeds) -> BatchedEnv:
-        self._training.append(env := self._open_fastest(count, seed_of))
+        self._training.append(env := self.open_fastest(count, seed_of))
         env.pending_attrs = dict(self.attrs)
         return env
 
@@ -181,7 +181,7 @@ class EnvSource:
             (env := self.batches.pop()).close()
             self._training = [each for each in self._training if each is not env]
 
-    def _open_fastest(self, count: int, seed_of: Seeds) -> BatchedEnv:
+    def open_fastest(self, count: int, seed_of: Seeds) -> BatchedEnv:
         name, backend = self.factory.name, self.fast_backend(count)
         if backend is None:
             return self.open(count, seed_of)

@@ -77,8 +77,15 @@ class SubprocessEnvs(BatchedEnv):
         super().watch(keys)
         self._call("watch", dict.fromkeys(self.active, (keys,)))
 
+    def keep_final_masks(self) -> None:
+        super().keep_final_masks()
+        self._call("keep_final_masks", dict.fromkeys(self.active, ()))
+
     def set_attr(self, name: str, value: Any) -> None:
-        self._call("set_attr", dict.fromkeys(self.active, (name, value)))
+        if refusals := [
+            *filter(None, self._call("set_attr", dict.fromkeys(self.active, (name, value))))
+        ]:
+            raise UserError(refusals[0])
 
     def _snapshot(self) -> Any:
         snapshots = self._call("_snapshot", dict.fromkeys(self.active, ()))
@@ -130,7 +137,12 @@ def _serve(
             }
             connection.send((result, frame, env.rewards.item(), ending))
             method, arguments = connection.recv()
-            result = getattr(env, method)(*arguments)
+            try:
+                result = getattr(env, method)(*arguments)
+            except Exception as error:
+                if method != "set_attr":
+                    raise
+                result = str(error) if isinstance(error, UserError) else repr(error)
             if method == "_restore":
                 result = result, env.replayed_steps, env.not_restored
     finally:

@@ -94,6 +94,8 @@ class SyncEnvs(BatchedEnv):
                 read_observations(self.final, self.obs, [row], [obs])
                 if type(reward) is not float:
                     reward = reading.read(reward, (), self.rewards.dtype, "reward", row).item()
+                if MASK in self.final:
+                    self._keep_final_mask(row, info)
                 endings[row] = dict(info)
                 obs, info = self._start_episode(row)
             if masked:
@@ -148,6 +150,12 @@ class SyncEnvs(BatchedEnv):
             info[MASK] if self._mask_in_info else self.envs[row].get_wrapper_attr("action_masks")()
         )
         self.frame[MASK][row] = reading.read_mask(self.masks, mask, row)
+
+    def _keep_final_mask(self, row: int, info: dict[str, Any]) -> None:
+        # After a termination no action follows, and an env may have no mask to give.
+        if not self.terminated[row] and (MASK in info or not self._mask_in_info):
+            self._show_mask(row, info)
+        self.final[MASK][row] = self.frame[MASK][row]
 
     def _mask_is_missing(self) -> UserError:
         return UserError(

@@ -96,6 +96,10 @@ class TensorEnvs(BatchedEnv):
                 self.check()
         self._steps = first + length
 
+    def keep_final_masks(self) -> None:
+        super().keep_final_masks()
+        self.simulator.gives_final_masks = self.spaces.masked
+
     def set_attr(self, name: str, value: Any) -> None:
         env = self.simulator.env
         if isinstance(env, Classic) and name not in env.constants:
@@ -107,7 +111,10 @@ class TensorEnvs(BatchedEnv):
             raise self._lacks(name, self._own_names() | env._buffers.keys())
         if isinstance(present := getattr(env, name), torch.Tensor):  # a graph sees that change
             try:
-                present.detach().copy_(torch.as_tensor(value))
+                given = torch.as_tensor(value)
+                if not present.is_floating_point() and (given.to(present.dtype) != given).any():
+                    raise ValueError(f"its type is {present.dtype}")
+                present.detach().copy_(given)
             except (RuntimeError, TypeError, ValueError) as error:
                 raise UserError(f"{self.name}'s {name} cannot take that value: {error}") from None
         elif not (np.isscalar(value) and np.isscalar(present) and value == present):

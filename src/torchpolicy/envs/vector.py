@@ -86,6 +86,8 @@ class VectorEnvs(BatchedEnv):
         read_column(self.terminated, self._rows, terminated, "terminated")
         read_column(self.truncated, self._rows, truncated, "truncated")
         ended = self.terminated | self.truncated
+        if MASK in self.final:  # in same-step mode, a method would give the next episode's
+            self.final[MASK][ended] = self.frame[MASK][ended]
         self._show(self._rows, obs, info)
         if self.info:
             for row in self._rows:
@@ -97,6 +99,9 @@ class VectorEnvs(BatchedEnv):
         if self._resets_itself:
             read_observations(self.final, self.obs, rows, [info["final_obs"][row] for row in rows])
             info = info.get("final_info", info)
+            for row in rows if MASK in self.final and MASK in info else ():
+                if not self.terminated[row]:
+                    self.final[MASK][row] = read_mask(self.masks, _row_of(info[MASK], row), row)
         else:  # reset now, so that the next step is not spent on it
             for name, array in self.final.items():
                 array[rows] = self.frame[name][rows]

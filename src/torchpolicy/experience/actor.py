@@ -95,9 +95,11 @@ class Recorder:
         for name, last in self.env.final.items():
             if NEXT + name in buffers:
                 buffers[NEXT + name][t, rows] = last[rows]
-        # An episode's last mask is not kept, so the one before stands in.
-        if NEXT + MASK in buffers:
-            buffers[NEXT + MASK][t, rows] = buffers[MASK][t, rows]
+        if NEXT + MASK in buffers:  # where there is no last mask, the one before stands in
+            last = buffers[NEXT + MASK][t]
+            for row in rows:
+                if MASK not in self.env.final or not last[row].any():
+                    last[row] = buffers[MASK][t, row]
 
     @cached_property
     def _one_step(self) -> Arrays:

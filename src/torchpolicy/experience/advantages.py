@@ -19,7 +19,7 @@ from torchpolicy.losses.interface import Columns
 from torchpolicy.policy.objective import OWN_INPUTS
 from torchpolicy.policy.output import NetworkOutput
 from torchpolicy.policy.policy import TorchPolicy
-from torchpolicy.schedules import interpolate
+from torchpolicy.schedules import value_at
 from torchpolicy.spaces.leaves import Arrays, Tensors
 
 MOMENTS, STATISTIC = "moments.", "statistic."
@@ -38,8 +38,7 @@ class Discounts(Section):
     gae_lambda: Discount
 
     def at(self, step: int) -> list[float]:
-        values = self.gamma, self.gae_lambda
-        return [interpolate(x, step) if isinstance(x, list) else x for x in values]
+        return [value_at(self.gamma, step), value_at(self.gae_lambda, step)]
 
 
 class Advantages:

@@ -26,6 +26,7 @@ class Controller(Recorder):
         if env.num_envs > 1:
             raise UserError(f"{env.name} is a vector env, but a function needs a single one.")
         self._function, self._takes_mask = function, False
+        self._owner = getattr(function, "__self__", function)  # of a method
         self._name = getattr(function, "__name__", type(function).__name__)
         with suppress(ValueError):  # some built-in functions have no signature
             self._takes_mask = MASK in inspect.signature(function).parameters
@@ -34,8 +35,8 @@ class Controller(Recorder):
 
     def _decide(self) -> None:
         env, frame = self.env, self.env.frame
-        if frame["episode_start"][0] and hasattr(self._function, "reset"):
-            self._function.reset()
+        if frame["episode_start"][0] and hasattr(self._owner, "reset"):
+            self._owner.reset()
         obs = {name: frame[name][0].astype(leaf.space.dtype) for name, leaf in env.obs.items()}
         mask = {MASK: frame[MASK][0].copy() if MASK in frame else None} if self._takes_mask else {}
         action = self._function(env.obs.nest(obs), **mask)

@@ -7,46 +7,128 @@ import numpy as np
 import torch
 
 from torchpolicy.config.arguments import function_of
-from torchpolicy.envs.base import BatchedEnv, Episode
+from torchpolicy.config.targets import is_built_in
+from torchpolicy.devices import moved
+from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.errors import UserError
-from torchpolicy.experience.actor import Actor
-from torchpolicy.experience.replay import Replay
+from torchpolicy.experience.actor import Recorder
 from torchpolicy.exploration import Choices
+from torchpolicy.fastpath import Mode, Program
 from torchpolicy.policy.batches import read_leaves
+from torchpolicy.policy.network import Network
 from torchpolicy.policy.policy import TorchPolicy
+from torchpolicy.processes.signals import StopRequest
+from torchpolicy.runs.metrics import Tally
 from torchpolicy.runs.stateful import Stateful
-from torchpolicy.spaces.leaves import Arrays
+from torchpolicy.spaces.actions import RANDOM
+from torchpolicy.spaces.columns import NEXT, OUTCOMES, matching
+from torchpolicy.spaces.leaves import Arrays, Tensors, as_tensors
+from torchpolicy.spaces.masks import MASK
+
+KINDS = "sampled", "greedy", RANDOM
+_RANDOM = KINDS.index(RANDOM)
 
 
 class Explorer(Stateful):
-    def __init__(self, policy: TorchPolicy, env: BatchedEnv, replay: Replay, seed: int) -> None:
-        self.env, self._replay, self._rng = env, replay, np.random.default_rng(seed)
-        self._distribution, self._config = policy.network.distribution, policy.config.exploration
+    """After `collect`, `steps` holds columns of [length, envs, ...].
+
+    A built-in exploration only picks among the three kinds of action, so it picks for all the
+    steps at once, and the network's graph does the rest. A user's sees the actions at each step.
+    """
+
+    def __init__(
+        self,
+        policy: TorchPolicy,
+        env: BatchedEnv,
+        length: int,
+        mode: Mode,
+        seed: int,
+        tally: Tally,
+        stop: StopRequest,
+    ) -> None:
+        self.env, self._length, self._tally, self._stop = env, length, tally, stop
+        self._rng, self._config = np.random.default_rng(seed), policy.config.exploration
+        self._info_keys, network = policy.config.env.log_info, policy.network
         self._explore, self._arguments = function_of("exploration", self._config)
-        self._actor = Actor(policy, env, policy.modes.acting, samples=True, outputs=["logits"])
-        self._previous = np.full(env.num_envs, -1)
+        self._distribution, self._is_users = network.distribution, not is_built_in(self._config)
+        drawn = self._draw(np.random.default_rng(0), 1)
+        noise = {name: x[0] for name, x in drawn.items()} | {"kind": np.zeros(env.num_envs, int)}
+        inputs = as_tensors({name: env.frame[name] for name in network.env_inputs} | noise)
+        program = Program(partial(_choices, network, self._is_users), network, inputs, mode)
+        self._outputs = {name: tensor.numpy() for name, tensor in program.outputs.items()}
+        self._recorder = recorder = Recorder(env, program.run, self._outputs, noise=noise)
+        names = matching(recorder.columns, ["obs", NEXT + "obs", MASK, NEXT + MASK, *OUTCOMES])
+        self._buffers = {
+            name: np.zeros((length, *recorder.columns[name].shape), recorder.columns[name].dtype)
+            for name in (*names, *env.actions, "episode_start", *noise)
+        }
+        recorder.record_into(self._buffers)
+        self.steps = {name: x for name, x in self._buffers.items() if name not in noise}
+        self._cursor = 0  # the steps of an unfinished `collect`
+        self._holding = np.zeros(env.num_envs, int)  # for how many more steps each repeats itself
         self.is_finished = False  # then a resume spends no step on bringing the envs back
         self._unused_state: dict[str, Any] | None = None
+        self._is_whole = True
 
-    def step(self, timestep: int) -> list[Episode]:
-        rows, episodes = self._actor.transition(self._rng, partial(self._choose, timestep))
-        rows = {name: column for name, column in rows.items() if name in self._replay.columns}
-        previous = np.where(rows["episode_start"], -1, self._previous)
-        known = np.ones(len(previous), bool)
-        self._previous = self._replay.add(rows | {"previous": previous, "known": known})
-        return episodes
+    def _draw(self, rng: np.random.Generator, length: int) -> Arrays:
+        shape = length, self.env.num_envs
+        return self._distribution.noise(rng, *shape) | self._distribution.uniform_noise(rng, *shape)
 
-    def _choose(self, timestep: int) -> Arrays:
-        env, actor, distribution = self.env, self._actor, self._distribution
-        logits = torch.from_numpy(actor.outputs["logits"]).to(actor.policy.device)
-        with torch.no_grad():
-            others = distribution.choose(logits, {}), distribution.uniform(logits, self._rng)
+    def collect(self, timestep: int, at_random: bool = False) -> bool:
+        """False if it was stopped part of the way; a later call goes on from there."""
+        step, env, stop = self._recorder.step, self.env, self._stop
+        if self._cursor == 0:
+            self._plan(timestep, at_random)
+        for t in range(self._cursor, self._length):
+            if stop.signal and t:  # at 0, a resume would plan again
+                self._cursor = t
+                return False
+            asks = self._is_users and not at_random
+            if episodes := step(
+                t, partial(self._ask, timestep + t * env.num_envs) if asks else None
+            ):
+                self._tally.add_episodes(episodes, self._info_keys)
+        self._cursor = 0
+        return True
+
+    def _plan(self, timestep: int, at_random: bool) -> None:
+        buffers, kinds = self._buffers, self._buffers["kind"]
+        drawn = self._draw(self._rng, self._length)
+        if at_random or self._is_users:
+            kinds[...] = _RANDOM
+        else:
+            labels = Choices(
+                None, *np.arange(len(KINDS)).repeat(kinds.size).reshape(-1, kinds.size)
+            )
+            arguments = self._arguments.constants | self._arguments.at(timestep)
+            kinds[...] = self._explore(labels, self._rng, **arguments).reshape(kinds.shape)
+        if self._config.hold > 1:
+            self._hold({k: x for k, x in drawn.items() if k.startswith(RANDOM)} | {"kind": kinds})
+        for name, noise in drawn.items():
+            buffers[name][...] = noise
+
+    def _hold(self, plan: Arrays) -> None:
+        """Repeats each draw for a Zipf(2) number of steps, as Dabney et al. 2021 repeat random
+        actions. Greedy steps come in runs too, so epsilon stays the share of random ones."""
+        length, envs = self._length, self.env.num_envs
+        durations = np.minimum(self._rng.zipf(2, (length, envs)), self._config.hold)
+        begins = self._holding + durations.cumsum(0) - durations
+        times = np.arange(length)[:, None, None]
+        draws = (begins <= times).sum(1)  # 0: the last step's goes on
+        lanes = np.arange(envs)
+        for name, drawn in plan.items():
+            last = self._recorder.noise[name][None]
+            drawn[...] = np.concatenate([last, drawn])[draws, lanes]
+        ends = np.concatenate([self._holding[None], begins + durations])
+        self._holding = ends[draws[-1], lanes] - length
+
+    def _ask(self, timestep: int) -> Arrays:
+        env, outputs = self.env, self._outputs
         choices = Choices(
             env.obs.nest({name: env.frame[name].copy() for name in env.obs}),
-            env.actions.nest(actor.outputs),
             *(
-                env.actions.nest({name: x.numpy(force=True) for name, x in each.items()})
-                for each in others
+                env.actions.nest({k: outputs[f"{x}.{k}"].copy() for k in env.actions})
+                for x in KINDS
             ),
         )
         arguments = self._arguments.constants | self._arguments.at(timestep)
@@ -61,21 +143,50 @@ class Explorer(Stateful):
                 )
         return actions
 
+    def abandon(self) -> None:
+        self._is_whole, self._cursor = False, 0
+
     def state(self) -> dict[str, Any]:
-        rng = self._rng.bit_generator.state
         return self._unused_state or {
-            "env": self.env.state(),
-            "rng": rng,
-            "previous": self._previous,
+            "env": self.env.state() if self._is_whole else {"snapshot": None},
+            "rng": self._rng.bit_generator.state,
+            "holding": [self._holding, self._recorder.noise],
+            "cursor": self._cursor,
+            "buffers": self._buffers if self._cursor else {},
         }
 
     def load_state(self, state: dict[str, Any]) -> str | None:
         if self.is_finished:
             self._unused_state = state
             return None
-        self._rng.bit_generator.state, self._previous = state["rng"], state["previous"]
-        is_back = self.env.load_state(state["env"])
-        return self.env.difference if is_back else self.env.start_anew(self._rng)
+        self._rng.bit_generator.state = state["rng"]
+        if not self.env.load_state(state["env"]):
+            return self.env.start_anew(self._rng)
+        self._holding, noise = state.get("holding", (self._holding, {}))
+        self._cursor = state.get("cursor", 0)
+        for own, saved in (self._recorder.noise, noise), (self._buffers, state.get("buffers", {})):
+            for name, array in saved.items():
+                own[name][...] = array
+        return self.env.difference
 
     def close(self) -> None:
         self.env.close()
+
+
+@torch.no_grad()
+def _choices(network: Network, gives_all: bool, inputs: Tensors) -> Tensors:
+    """The actions of each env's `kind`, and perhaps those of every kind."""
+    distribution, inputs = network.distribution, moved(inputs, network.device)
+    logits = network(inputs)[0]
+    sampled, greedy = distribution.choose(logits, inputs), distribution.choose(logits, {})
+    kinds, outputs = (sampled, greedy, distribution.uniform(logits, inputs)), {}
+    is_sampled, is_greedy = inputs["kind"] == 0, inputs["kind"] == 1
+    for name, leaf in network.actions.items():
+        first, second, third = options = [each[name] for each in kinds]
+        shape = -1, *[1] * len(leaf.shape)
+        outputs[name] = first.where(
+            is_sampled.view(shape), second.where(is_greedy.view(shape), third)
+        )
+        if gives_all:
+            outputs |= {f"{kind}.{name}": x for kind, x in zip(KINDS, options, strict=True)}
+    return outputs

@@ -18,11 +18,12 @@ _HAS_WIDE_KERNELS = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 LARGE_PRODUCT = 4_000_000  # multiplications
-FEW_COLUMNS = 16
+FEW_COLUMNS, FEW_MEMBERS = 16, 10
 
 
-def _product(*operands: Tensor, by_numpy: bool, **scales: float) -> Any:
-    """With `by_numpy`, the other way is NumPy's BLAS, which has fewer weak spots than torch's."""
+def _product(*operands: Tensor, replayed: bool, **scales: float) -> Any:
+    # Then the other way is NumPy's BLAS, which has fewer weak spots than torch's.
+    by_numpy = replayed and torch.get_num_threads() == 1
     left, right = operands[-2:]
     bias = operands[0] if len(operands) == 3 else None
     rows, inner, columns = *left.shape[-2:], right.shape[-1]
@@ -34,12 +35,21 @@ def _product(*operands: Tensor, by_numpy: bool, **scales: float) -> Any:
         product = (right.mT @ left.mT).mT.contiguous()
         return product if bias is None else product + bias
     large = min(rows, inner, columns) >= 32 and rows * inner * columns >= LARGE_PRODUCT
+    large |= min(rows, inner, columns) >= 128 and not replayed
     if not left.is_contiguous():  # oneDNN copies it first, which is slow once it leaves the cache
         large &= columns >= 128 or (not by_numpy and 2**17 <= left.numel() <= 2**18)
-    plain = left.ndim == 2 and (bias is None or bias.shape == (columns,))
-    if _HAS_WIDE_KERNELS and large and plain:
-        return torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
+    if not (_HAS_WIDE_KERNELS and large):
+        return NotImplemented
+    if left.ndim == 2 and (bias is None or bias.shape == (columns,)):
+        return _linear(left, right, bias)
+    if left.ndim == 3 and len(left) <= FEW_MEMBERS:  # an ensemble's
+        product = torch.stack([_linear(*pair, None) for pair in zip(left, right, strict=True)])
+        return product if bias is None else product + bias
     return NotImplemented
+
+
+def _linear(left: Tensor, right: Tensor, bias: Tensor | None) -> Any:
+    return torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], "")
 
 
 def _has_short_rows(tensor: Tensor, dim: int) -> bool:
@@ -69,9 +79,7 @@ def _across(combine: Callable[[Tensor, Tensor], Tensor], tensor: Tensor) -> Tens
 def rewrites(replayed: bool) -> Rewrites:
     products = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default
     return {
-        **dict.fromkeys(
-            products, partial(_product, by_numpy=replayed and torch.get_num_threads() == 1)
-        ),
+        **dict.fromkeys(products, partial(_product, replayed=replayed)),
         aten._log_softmax.default: _log_softmax,
         aten._log_softmax_backward_data.default: _log_softmax_backward,
     }

@@ -1,4 +1,4 @@
-"""The built-in model."""
+"""The built-in model of the on-policy methods and of cloning."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchpolicy.config.schema import ModelConfig
 from torchpolicy.models.base import Model
-from torchpolicy.models.layers import cnn, mlp
+from torchpolicy.models.layers import Encoders, mlp
 from torchpolicy.spaces.columns import matching
 
 
@@ -25,15 +25,12 @@ class ActorCritic(Model):
     ) -> None:
         super().__init__(observation_space, action_space, num_outputs, config)
         space: Any = observation_space
-        boxes = space.values() if isinstance(space, spaces.Dict) else [space]
-        shapes: list[Any] = [box.shape for box in boxes]
-        encoders = [cnn(*shape) if shape[1:] else (nn.Identity(), shape[0]) for shape in shapes]
-        self.encoders = nn.ModuleList(encoder for encoder, _ in encoders)
+        self.encoders = Encoders(space)
         names = [*space] if isinstance(space, spaces.Dict) else ["obs"]
         self._is_private = [name in matching(names, config.critic_only) for name in names]
         # The critic's own features come last, and bypass the recurrent core.
-        self._private = sum(x[1] for x, own in zip(encoders, self._is_private, strict=True) if own)
-        size = sum(size for _, size in encoders) - self._private
+        self._private = int(np.dot(self.encoders.sizes, self._is_private))
+        size = sum(self.encoders.sizes) - self._private
         if config.core is not None:
             cell, states = (nn.LSTMCell, 2) if config.core == "lstm" else (nn.GRUCell, 1)
             self.core = cell(size, config.core_size)
@@ -48,11 +45,7 @@ class ActorCritic(Model):
         )
 
     def encode(self, obs: Tensor | dict[str, Tensor]) -> Tensor:
-        leaves = obs.values() if isinstance(obs, dict) else [obs]
-        features: list[Tensor] = [f(leaf) for f, leaf in zip(self.encoders, leaves, strict=True)]
-        if self._private:
-            features = [features[i] for i in np.argsort(self._is_private, kind="stable")]
-        return torch.cat(features, dim=-1) if len(features) > 1 else features[0]
+        return self.encoders.joined(obs, np.argsort(self._is_private, kind="stable").tolist())
 
     def step(self, features: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         public = self._public(features)

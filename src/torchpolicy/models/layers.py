@@ -1,10 +1,13 @@
-"""Building blocks, initialised orthogonally as on-policy methods prefer (Engstrom et al. 2020)."""
+"""Building blocks. On-policy methods prefer orthogonal initial weights (Engstrom et al. 2020)."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from gymnasium.spaces import Dict
+from torch import Tensor, nn
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "silu": nn.SiLU}
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
@@ -22,6 +25,38 @@ def mlp(sizes: list[int], activation: str, output_gain: float) -> nn.Sequential:
     for inputs, outputs in pairwise(sizes[:-1]):
         layers += [orthogonal(nn.Linear(inputs, outputs)), ACTIVATIONS[activation]()]
     return nn.Sequential(*layers, orthogonal(nn.Linear(sizes[-2], sizes[-1]), output_gain))
+
+
+def plain_mlp(
+    sizes: list[int], activation: str, layer_norm: bool, output_gain: float
+) -> nn.Sequential:
+    """With torch's own initial weights, which off-policy methods use."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes[:-1]):
+        norm = [nn.LayerNorm(outputs)] if layer_norm else []
+        layers += [nn.Linear(inputs, outputs), *norm, ACTIVATIONS[activation]()]
+    last = nn.Linear(sizes[-2], sizes[-1])
+    for parameter in last.parameters():
+        parameter.detach().mul_(output_gain)
+    return nn.Sequential(*layers, last)
+
+
+class Encoders(nn.ModuleList):
+    """A CNN for each image of an encoded observation. Vectors pass as they are."""
+
+    def __init__(self, space: Any) -> None:
+        shapes: list[Any] = [
+            box.shape for box in (space.values() if isinstance(space, Dict) else [space])
+        ]
+        encoders = [cnn(*shape) if shape[1:] else (nn.Identity(), shape[0]) for shape in shapes]
+        super().__init__(encoder for encoder, _ in encoders)
+        self.sizes = [size for _, size in encoders]
+
+    def joined(self, obs: Tensor | dict[str, Tensor], order: Sequence[int] | None = None) -> Tensor:
+        leaves = obs.values() if isinstance(obs, dict) else [obs]
+        features: list[Tensor] = [f(leaf) for f, leaf in zip(self, leaves, strict=True)]
+        features = features if order is None else [features[index] for index in order]
+        return torch.cat(features, dim=-1) if len(features) > 1 else features[0]
 
 
 def cnn(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:

@@ -1,14 +1,15 @@
 """Parameter groups: parts of one flat tensor, each with its settings and perhaps a target copy."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import groupby
 
-import torch
 from torch import Tensor, nn
 
 from torchpolicy.config.schema import GroupConfig
 from torchpolicy.errors import UserError, suggest
+
+WHOLE = "model"  # the name of a group that holds every parameter
 
 
 class Group:
@@ -23,6 +24,11 @@ def split_into_groups(
     model: nn.Module, parameters: dict[str, nn.Parameter], configs: Mapping[str, GroupConfig]
 ) -> dict[str, Group]:
     """One for each sub-module that is named, and one with no name for the rest."""
+    if is_whole(model, WHOLE) and WHOLE in configs:
+        if others := sorted(configs.keys() - {WHOLE}):
+            raise UserError(f"groups.{WHOLE} is the whole model, so remove groups.{others[0]}.")
+        (group := Group(configs[WHOLE], parameters)).spans.append(slice(None))
+        return {WHOLE: group}
     groups: dict[str, Group] = {}
     start = 0
     for name, run in groupby(parameters.items(), lambda item: _owner(item[0], configs)):
@@ -40,6 +46,14 @@ def split_into_groups(
     return groups
 
 
+def is_whole(model: nn.Module, name: str) -> bool:
+    return name == WHOLE and name not in dict(model.named_children())
+
+
+def is_in(groups: Collection[str], parameter: str, model: nn.Module) -> bool:
+    return parameter.partition(".")[0] in groups or (WHOLE in groups and is_whole(model, WHOLE))
+
+
 def _owner(parameter: str, configs: Mapping[str, GroupConfig]) -> str:
     name = parameter.partition(".")[0]
     return name if name in configs else ""
@@ -48,10 +62,13 @@ def _owner(parameter: str, configs: Mapping[str, GroupConfig]) -> str:
 class Target:
     """A copy of a group's module, whose weights trail the group's."""
 
-    def __init__(self, original: nn.Module, name: str, group: Group) -> None:
+    def __init__(self, model: nn.Module, name: str, group: Group) -> None:
+        path = "" if is_whole(model, name) else name
+        original = model.get_submodule(path)
         self.module = copy.deepcopy(original).requires_grad_(False).eval()
         self._original, self._group = original, group
-        own = dict(self.module.named_parameters(name))
+        self._buffers = [k for k, _ in original.named_buffers() if k in original.state_dict()]
+        own = dict(self.module.named_parameters(path))
         self._parameters = [own[each] for each in group.parameters]
         self.flat = group.weights[0].clone()
         self.link_parameters()
@@ -63,6 +80,5 @@ class Target:
 
     def follow(self, rate: float) -> None:
         self.flat.lerp_(self._group.weights[0], rate)
-        with torch.no_grad():
-            for ours, theirs in zip(self.module.buffers(), self._original.buffers(), strict=True):
-                ours.copy_(theirs)
+        for name in self._buffers:
+            self.module.get_buffer(name).detach().copy_(self._original.get_buffer(name))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,41 +22,37 @@ _NONE: frozenset[str] = frozenset()
 
 class Gradient(NamedTuple):
     flat: Tensor  # the next one overwrites it
-    statistics: list[float]  # by the learner's `tags`
+    statistics: list[float]
     outputs: Tensors
+    tags: tuple[str, ...]  # of the statistics
 
 
 class Learner:
-    """A trainer `bind`s it to a batch that is refilled in place, and then takes `step`s on rows of
+    """A trainer gives it a batch that is refilled in place, and then takes `step`s on rows of
     that. Other callers bring their arrays to `gradient_of`."""
 
-    def __init__(self, objective: Objective, updater: Updater, mode: Mode) -> None:
-        self.objective, self.updater, self._mode = objective, updater, mode
-        self._repeated = Repeated(objective, objective.module, mode)
-        self._programs: dict[object, tuple[Arrays, Program]] = {}
-        self._batch: Tensors = {}
-        self._ranks, self._every_group = ALONE, False
-        self._tally: Tally | None = None
-        self._warm_up: tuple[int, Tensor] | None = None
-
-    def bind(
+    def __init__(
         self,
-        batch: Tensors,
+        objective: Objective,
+        updater: Updater,
         mode: Mode,
+        batch: Tensors | None = None,
         minibatches: Iterable[np.ndarray | None] = (),
         ranks: Ranks = ALONE,
         tally: Tally | None = None,
         every_group: bool = False,
-    ) -> "Learner":
+    ) -> None:
         """The shapes of any `minibatches` are made ready now, rather than at their first step.
         A group that is not due costs nothing, unless gradients are wanted for `every_group`."""
-        self._every_group = every_group
-        vars(self).pop("_logged_tags", None)
-        self._batch, self._mode, self._ranks, self._programs = batch, mode, ranks, {}
-        self._tally, self._warm_up = tally, self.objective.warm_up(batch)
+        self.objective, self.updater, self._mode = objective, updater, mode
+        self._repeated = Repeated(objective, objective.module, mode)
+        self._programs: dict[object, tuple[Arrays, Program, tuple[str, ...]]] = {}
+        self._batch, self._ranks, self._tally = batch or {}, ranks, tally
+        self._skips = bool(updater.periodic) and not every_group
+        self._warm_up = objective.warm_up(batch) if batch else None
         for rows in minibatches:
-            self._program(rows)
-        return self
+            for skipped in updater.every_skipped() if self._skips else [_NONE]:
+                self._program(rows, skipped)
 
     @property
     def updates(self) -> int:
@@ -66,11 +62,15 @@ class Learner:
     @property
     def mode(self) -> Mode:
         """How its gradients really run."""
-        return min((program.mode for _, program in self._programs.values()), default=self._mode)
+        return min((each[1].mode for each in self._programs.values()), default=self._mode)
 
     @property
     def tags(self) -> tuple[str, ...]:
-        tags = self.objective.statistics
+        """Of the statistics of an update in which every group is due."""
+        return self._tags(_NONE)
+
+    def _tags(self, skipped: frozenset[str]) -> tuple[str, ...]:
+        tags = self.objective.statistics.get(skipped, ())
         return tags if self._ranks.size == 1 else (*tags, "time/allreduce_latency")
 
     def step(
@@ -93,7 +93,8 @@ class Learner:
     ) -> Gradient:
         """Of some rows of the batch, or all. It is a mean over the ranks, in which this one's
         `share` is an equal one unless it is given."""
-        inputs, program = self._program(rows)
+        skipped = self.updater.skipped() if self._skips else _NONE
+        inputs, program, tags = self._program(rows, skipped)
         if rows is not None:
             inputs["rows"][...] = rows
         if self.objective.varies:
@@ -104,14 +105,14 @@ class Learner:
         if self._warm_up is not None and timestep < self._warm_up[0]:
             flat.mul_(self._warm_up[1])
         if self._ranks.size == 1:
-            return Gradient(flat, statistics.tolist(), program.outputs)
+            return Gradient(flat, statistics.tolist(), program.outputs, tags)
         # In one all-reduce. With the statistics in it, all ranks stop at the same KL.
         message = torch.cat([flat, statistics.to(flat.device)])
         message *= 1 / self._ranks.size if share is None else share
         began = time.perf_counter()
         means = self._ranks.add_up(message)[len(flat) :].tolist()
         return Gradient(
-            message[: len(flat)], [*means, time.perf_counter() - began], program.outputs
+            message[: len(flat)], [*means, time.perf_counter() - began], program.outputs, tags
         )
 
     def gradient_of(self, batch: Arrays, timestep: int) -> Gradient:
@@ -119,35 +120,27 @@ class Learner:
         rows = len(next(iter(batch.values())))
         inputs = batch | self.objective.inputs_at(timestep, self.updates, rows)
         outputs = as_tensors(self._repeated(inputs))
-        return Gradient(outputs["gradient"], outputs["statistics"].tolist(), outputs)
+        return Gradient(outputs["gradient"], outputs["statistics"].tolist(), outputs, self.tags)
 
     def apply_and_log(self, gradient: Gradient, timestep: int) -> None:
         norm = self.updater.apply(gradient.flat, timestep)
         if self._tally is not None:
-            self._tally.add(self._logged_tags, [*gradient.statistics, norm])
-
-    @cached_property
-    def _logged_tags(self) -> tuple[str, ...]:
-        return *self.tags, "grad/global_norm"
+            self._tally.add((*gradient.tags, "grad/global_norm"), [*gradient.statistics, norm])
 
     def _inputs_at(self, timestep: int, rows: np.ndarray | None) -> Arrays:
         count = len(next(iter(self._batch.values()))) if rows is None else rows.size
         update = self.updates * self._ranks.size + self._ranks.rank
         return self.objective.inputs_at(timestep, update, count)
 
-    def _program(self, rows: np.ndarray | None) -> tuple[Arrays, Program]:
-        skipped = (
-            _NONE if self._every_group or not self.updater.periodic else self.updater.skipped()
-        )
+    def _program(
+        self, rows: np.ndarray | None, skipped: frozenset[str]
+    ) -> tuple[Arrays, Program, tuple[str, ...]]:
         key = None if rows is None else rows.shape, skipped
         if key not in self._programs:
-            inputs = self._inputs_at(0, rows) | (
-                {} if rows is None else {"rows": np.array(rows, np.int64)}
-            )
+            inputs = self._inputs_at(0, rows)
+            inputs |= {} if rows is None else {"rows": np.array(rows, np.int64)}
             function = partial(self.objective, skipped=skipped)
             bound = self._batch | as_tensors(inputs)
-            self._programs[key] = (
-                inputs,
-                Program(function, self.objective.module, bound, self._mode),
-            )
+            program = Program(function, self.objective.module, bound, self._mode)
+            self._programs[key] = inputs, program, self._tags(skipped)
         return self._programs[key]

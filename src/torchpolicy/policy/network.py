@@ -136,7 +136,11 @@ class Network(nn.Module):
                 f"{tuple(value.shape)}.\nReturn outputs of shape "
                 f"({rows}, {self.model.num_outputs}) and values of shape ({rows},)."
             )
-        return self.masked(logits, inputs), value.reshape(rows)
+        logits = self.masked(logits, inputs)
+        if self.model.outputs_are_values:
+            distribution = self.distribution
+            value = (logits * distribution.encode(distribution.choose(logits, {}))).sum(1)
+        return logits, value.reshape(rows)
 
     def masked(self, logits: Tensor, inputs: Tensors) -> Tensor:
         names = [MASK] if MASK in inputs else self.masks.observed

@@ -14,6 +14,7 @@ from torchpolicy.config.targets import is_built_in
 from torchpolicy.devices import moved
 from torchpolicy.errors import UserError
 from torchpolicy.losses.interface import Columns, Loss, needs_of
+from torchpolicy.policy.groups import is_in
 from torchpolicy.policy.network import Network
 from torchpolicy.policy.output import LOWEST_LOGIT, RESAMPLE, NetworkOutput
 from torchpolicy.seeding import Stream, derive_seed
@@ -28,15 +29,16 @@ class Objective(ABC):
     """A function of named tensors, so that it can be compiled whole."""
 
     calls_users_code = False
-    statistics: tuple[str, ...] = ()  # the tags of the `statistics` output
     varies = False  # whether `inputs_at` gives other values from one update to the next
 
     def __init__(self, model: nn.Module, module: nn.Module) -> None:
         """It trains `model`, and reads the parameters and buffers of `module`."""
         self.model, self.module = model, module
+        # The tags of the `statistics` output, by the groups that were skipped.
+        self.statistics: dict[frozenset[str], tuple[str, ...]] = {}
 
     @abstractmethod
-    def evaluate(self, inputs: Tensors) -> tuple[Loss, Tensors]:
+    def evaluate(self, inputs: Tensors, skipped: frozenset[str]) -> tuple[Loss, Tensors]:
         """The loss, and any further outputs."""
 
     def inputs_at(self, timestep: int, update: int, rows: int) -> Arrays:
@@ -48,20 +50,20 @@ class Objective(ABC):
         return None
 
     def __call__(self, inputs: Tensors, skipped: frozenset[str] = frozenset()) -> Tensors:
-        """The parameters that are `skipped` get a gradient of zero, at no cost."""
+        """The groups that are `skipped` get a gradient of zero, at no cost."""
         self.model.train()
         try:
             with torch.enable_grad():
-                (total, statistics), outputs = self.evaluate(inputs)
+                (total, statistics), outputs = self.evaluate(inputs, skipped)
                 if not self.statistics:  # the first call
                     _refuse_strays(total, self.model)
                 gradient = _flat_gradient(total, self.model, skipped)
         finally:
             self.model.eval()
         statistics = {"loss/total": total, **statistics}
-        self.statistics = self.statistics or tuple(statistics)
+        tags = self.statistics.setdefault(skipped, tuple(statistics))
         scalars = all(isinstance(x, Tensor) and x.ndim == 0 for x in statistics.values())
-        if not scalars or tuple(statistics) != self.statistics:
+        if not scalars or tuple(statistics) != tags:
             raise UserError(
                 "a loss must return the same statistics on every call, each a scalar tensor.\n"
                 "Take the mean of any that has rows, and do not call .item()."
@@ -108,7 +110,7 @@ class PolicyObjective(Objective):
             inputs |= {RESAMPLE + name: array for name, array in noise.items()}
         return inputs
 
-    def evaluate(self, inputs: Tensors) -> tuple[Loss, Tensors]:
+    def evaluate(self, inputs: Tensors, skipped: frozenset[str]) -> tuple[Loss, Tensors]:
         network, batch = self._network, dict(inputs)
         rows = batch.pop("rows", None)
         whole = {
@@ -124,7 +126,7 @@ class PolicyObjective(Objective):
             batch = {name: x.index_select(0, rows.flatten()) for name, x in batch.items()}
         batch, state, whole = (moved(each, network.device) for each in (batch, state, whole))
         given = batch | state | whole
-        output = NetworkOutput(network, given, self._targets, steps, whole.get("keep"))
+        output = NetworkOutput(network, given, self._targets, steps, whole.get("keep"), skipped)
         batch = Columns(output.kept(batch))
         arguments = self.arguments.given(whole["coefficients"])
 
@@ -160,7 +162,7 @@ class PolicyObjective(Objective):
 
 def _flat_gradient(loss: Tensor, model: nn.Module, skipped: frozenset[str]) -> Tensor:
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    due = {name: p for name, p in parameters.items() if name not in skipped}
+    due = {name: p for name, p in parameters.items() if not is_in(skipped, name, model)}
     found = torch.autograd.grad(loss, [*due.values()], materialize_grads=True) if due else ()
     gradients = dict(zip(due, found, strict=True))
     parts = (gradients[k] if k in due else torch.zeros_like(p) for k, p in parameters.items())

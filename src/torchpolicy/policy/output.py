@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from torchpolicy.errors import UserError
 from torchpolicy.losses.interface import Columns, Output
+from torchpolicy.models import Model
 from torchpolicy.policy.network import Network
 from torchpolicy.spaces.columns import NEXT
 from torchpolicy.spaces.leaves import Tensors
@@ -25,10 +26,12 @@ class NetworkOutput(Output):
         targets: nn.ModuleDict,
         steps: int = 1,
         keep: Tensor | None = None,
+        skipped: frozenset[str] = frozenset(),
     ) -> None:
         """`inputs` are sequences of `steps` rows. Only the rows in `keep` are shown."""
         self.model, self._network, self._targets = network.model, network, targets
         self._inputs, self._steps, self._keep = Columns(inputs), steps, keep
+        self._skipped = skipped
 
     def __repr__(self) -> str:
         return f"Output of {type(self.model).__name__}"
@@ -52,7 +55,20 @@ class NetworkOutput(Output):
 
     @cached_property
     def _samples(self) -> Tensors:
+        if self._has_only_actions:
+            return self.kept(self._network.distribution.from_env(self._inputs, "action"))
         return Columns(self.kept({k: x for k, x in self._inputs.items() if k.startswith("sample")}))
+
+    @property
+    def _has_only_actions(self) -> bool:
+        """As a replay's batch has."""
+        first = next(iter(self._network.actions))
+        return first in self._inputs and "sample" + first.removeprefix("action") not in self._inputs
+
+    @property
+    def reward_scale(self) -> Tensor:
+        """What turns a reward into the critic's normalised units."""
+        return self._network.value_normalizer.scale[0]
 
     @property
     def obs(self) -> Any:
@@ -68,7 +84,15 @@ class NetworkOutput(Output):
     def action(self) -> Tensor:
         """The batch's as the env got it, [B, size]: one-hot, or with the bounds at -1 and 1."""
         distribution = self._network.distribution
+        if self._has_only_actions:
+            return self.kept(distribution.encode_actions(self._inputs))
         return distribution.encode(distribution.clipped(self._samples))
+
+    def greedy(self, logits: Tensor) -> Tensor:
+        """The most likely legal action under those outputs, encoded as `action` is."""
+        distribution = self._network.distribution
+        legal = self._network.masked(logits, self.kept(dict(self._inputs)))
+        return distribution.encode(distribution.choose(legal, {}))
 
     @cached_property
     def logits(self) -> Tensor:  # type: ignore[override]
@@ -100,11 +124,17 @@ class NetworkOutput(Output):
         inputs |= {k: x.flip(0) for k, x in self._inputs.items() if k.startswith(RESAMPLE)}
         return NetworkOutput(self._network, inputs, self._targets, keep=self._keep)
 
+    def is_due(self, group: str) -> bool:
+        """False where this update will not move that group, so a loss can leave its term out."""
+        return group not in self._skipped
+
     def target(self, name: str, *inputs: Any) -> Any:
-        """Calls the slow copy of one of the model's sub-modules. Its weights take no gradient."""
+        """Calls the slow copy of one of the model's sub-modules. Its weights take no gradient.
+        The copy of the whole model takes `obs`."""
         if name not in self._targets:
             raise UserError(f"{name} has no target copy.\nAdd +groups.{name}.target_rate=0.01.")
-        return self._targets[name](*inputs)
+        target: Any = self._targets[name]
+        return target(target.encode(*inputs)) if isinstance(target, Model) else target(*inputs)
 
     def resample(self) -> tuple[Tensor, Tensor]:
         """A new action, encoded as `action` is, and its log-probability. Where it is continuous,

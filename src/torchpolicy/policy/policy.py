@@ -142,6 +142,7 @@ class TorchPolicy:
         *,
         action_mask: Any = None,
         prev_reward: float | None = None,
+        deterministic: bool | None = None,  # SB3's name for the opposite of `explore`
     ) -> tuple[Any, Memory | None]:
         """The action for one observation, and the state to pass next. None starts an episode."""
         network = self.network
@@ -155,7 +156,7 @@ class TorchPolicy:
         actions, following, _ = self.compute_actions(
             self._reader.as_batch(obs),
             state and state.recurrent,
-            explore,
+            explore if deterministic is None else not deterministic,
             action_mask=None if action_mask is None else network.masks.flatten(action_mask)[None],
             prev_actions=state and state.actions,
             **previous,
@@ -218,7 +219,7 @@ class TorchPolicy:
             self._follow_parameters()
             found = self.learner.gradient_of(inputs, timestep)
             gradients = self.updater.split(found.flat)
-            statistics = zip(self.objective.statistics, found.statistics, strict=True)
+            statistics = zip(found.tags, found.statistics, strict=True)
         return [gradient.numpy() for gradient in gradients.values()], dict(statistics)
 
     def apply_gradients(self, gradients: Sequence[Any], timestep: int = 0) -> Statistics:

@@ -46,7 +46,7 @@ class Updater:
             group.weights = [self.flat[span].detach() for span in group.spans]
             group.gradients = [self._gradient[span] for span in group.spans]
         self.targets = {
-            name: Target(model.get_submodule(name), name, group)
+            name: Target(model, name, group)
             for name, group in self._groups.items()
             if group.config.target_rate is not None
         }
@@ -54,7 +54,7 @@ class Updater:
             x.config.grad_clip if "grad_clip" in x.config.model_fields_set else config.grad_clip
             for x in self._groups.values()
         ]
-        self.periodic = [group for group in self._groups.values() if group.config.every > 1]
+        self.periodic = {k: x.config.every for k, x in self._groups.items() if x.config.every > 1}
         self._saved_state: dict[str, Any] = {}
         self.updates = 0
         self.link_parameters()
@@ -80,12 +80,14 @@ class Updater:
             self.flat.copy_(torch.cat([p.detach().reshape(-1) for p in self.parameters.values()]))
             self.link_parameters()
 
-    def skipped(self) -> frozenset[str]:
-        """The parameters whose group is not due at the next update."""
-        update = self.updates
-        return frozenset(
-            [k for x in self.periodic if update % x.config.every for k in x.parameters]
-        )
+    def skipped(self, ahead: int = 0) -> frozenset[str]:
+        """The names of the groups that are not due at the next update, or one further `ahead`."""
+        update = self.updates + ahead
+        return frozenset([name for name, every in self.periodic.items() if update % every])
+
+    def every_skipped(self) -> list[frozenset[str]]:
+        """What `skipped` gives over the next updates, with an update of every group first."""
+        return [*dict.fromkeys([frozenset[str](), *map(self.skipped, range(8))])]
 
     def apply(self, gradient: Tensor, timestep: int) -> float:
         """Returns the norm, before clipping, of the gradient of the groups that are due."""

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -16,6 +16,13 @@ from torchpolicy.runs.migrations import MIGRATIONS
 
 FORMAT_VERSION = 2
 SUFFIX = ".safetensors"
+
+
+class Apart(NamedTuple):
+    """A large part of a run's state. It gets a file of its own, which only a resume reads."""
+
+    name: str
+    tree: dict[str, Any]
 
 
 def path_in(run_dir: Path, which: str) -> Path:
@@ -72,6 +79,26 @@ def snapshot(tree: Any) -> Any:
 
 
 def write(path: Path, tree: dict[str, Any]) -> None:
+    """What is `Apart` is written first, under a new name, and its older files go last. So
+    wherever this is cut short, the checkpoint on disk has the files that it names."""
+    kept: dict[str, Path] = {}
+
+    def store_apart(part: Apart) -> dict[str, str]:
+        contents = _serialized(part.tree, store_apart)
+        kept[part.name] = file = path.with_name(f"{part.name}-{contents[1]['checksum']}{SUFFIX}")
+        if not file.exists():
+            _save(file, *contents)
+        return {"$file": file.name}
+
+    _save(path, *_serialized(tree, store_apart))
+    for name, newest in kept.items():
+        for file in {*path.parent.glob(f"{name}-*{SUFFIX}")} - {newest}:
+            file.unlink()
+
+
+def _serialized(
+    tree: dict[str, Any], store_apart: Callable[[Apart], Any]
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     arrays: dict[str, np.ndarray] = {}
 
     def store(array: np.ndarray) -> dict[str, str]:
@@ -79,12 +106,16 @@ def write(path: Path, tree: dict[str, Any]) -> None:
         arrays[key] = np.require(array, requirements="C")
         return {"$array": key}
 
-    text = json.dumps(_map_arrays(tree, store))
+    text = json.dumps(_map_arrays(tree, store, store_apart))
     metadata = {
         "torchpolicy_format": str(FORMAT_VERSION),
         "tree": text,
         "checksum": _checksum(text, arrays),
     }
+    return arrays, metadata
+
+
+def _save(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
     with replacing(path) as file:
         try:
             mode = file.stat().st_mode
@@ -94,7 +125,8 @@ def write(path: Path, tree: dict[str, Any]) -> None:
             raise OSError(str(error).rpartition("error: ")[2]) from error
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, whole: bool = False) -> dict[str, Any]:
+    """Read `whole`, it has what was written apart, or None for a file that is lost."""
     damaged = (
         f"{path} is damaged, or is not a torchpolicy checkpoint.\n"
         "Restore it from a copy, or start from the run's other checkpoint with init_from=FILE."
@@ -114,9 +146,15 @@ def read(path: Path) -> dict[str, Any]:
     text = metadata.get("tree", "")
     if version < 1 or metadata.get("checksum") != _checksum(text, arrays):
         raise UserError(damaged)
-    tree: dict[str, Any] = json.loads(
-        text, object_hook=lambda node: arrays[node["$array"]] if "$array" in node else node
-    )
+
+    def filled(node: dict[str, Any]) -> Any:
+        if "$file" in node and whole:
+            with suppress(UserError, OSError):
+                return read(path.with_name(Path(node["$file"]).name))
+            return None
+        return arrays[node["$array"]] if "$array" in node else node
+
+    tree: dict[str, Any] = json.loads(text, object_hook=filled)
     for older in range(version, FORMAT_VERSION):
         MIGRATIONS[older](tree)
     return tree
@@ -129,13 +167,17 @@ def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
     return str(total)
 
 
-def _map_arrays(tree: Any, function: Callable[[np.ndarray], Any]) -> Any:
+def _map_arrays(
+    tree: Any, function: Callable[[np.ndarray], Any], apart: Callable[[Apart], Any] | None = None
+) -> Any:
+    if isinstance(tree, Apart):
+        return apart(tree) if apart else Apart(tree.name, _map_arrays(tree.tree, function))
     if isinstance(tree, dict):
         if not all(isinstance(key, str) for key in tree):  # JSON would turn them into text
             raise UserError(f"a saved dict needs text as its keys, but has {[*tree]!s:.60}.")
-        return {key: _map_arrays(value, function) for key, value in tree.items()}
+        return {key: _map_arrays(value, function, apart) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
-        return [_map_arrays(value, function) for value in tree]
+        return [_map_arrays(value, function, apart) for value in tree]
     if hasattr(tree, "detach"):  # a tensor; the process that launches a sweep never imports torch
         return function(tree.numpy(force=True))
     if isinstance(tree, np.ndarray):

@@ -17,7 +17,7 @@ class Series(NamedTuple):
 
 
 def history(run_dir: str | PathLike[str]) -> dict[str, Series]:
-    """Every scalar of a run, by tag. A resumed run gives one series, with no step repeated."""
+    """Every scalar of a run, by tag. A resumed run gives one series, with no undone step."""
     path = Path(run_dir).expanduser()
     if not any(path.glob("events.out.tfevents.*")):
         raise UserError(f"{path} holds no logs.\nGive the run directory that training returned.")

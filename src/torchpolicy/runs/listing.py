@@ -64,6 +64,8 @@ def read_run(path: Path) -> Run:
         if (file := path / "result.json").exists():
             run.result = json.loads(file.read_bytes())
             run.status = str(run.result["status"])
+        if run.config:
+            run.config |= flatten(run.result.get("from_python", {}), "python.")
         if run.result.get("ranks", 1) > 1 and "samples" not in run.result:
             run.config["ranks"] = run.result["ranks"]  # they multiply the batch
         if run.status == "finished":

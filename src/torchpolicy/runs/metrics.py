@@ -38,10 +38,12 @@ class Tally:
 
     def take(self) -> Totals:
         """Empties the tally into each tag's sum and count, which is what A3C workers send."""
-        totals = {}
+        totals: Totals = {}
         for tags, rows in self.rows.items():
             sums = np.array(rows, np.float64).sum(axis=0).tolist()
-            totals.update({tag: (total, len(rows)) for tag, total in zip(tags, sums, strict=True)})
+            for tag, total in zip(tags, sums, strict=True):
+                earlier, count = totals.get(tag, (0.0, 0))
+                totals[tag] = earlier + total, count + len(rows)
         self.rows.clear()
         return totals
 

@@ -19,6 +19,8 @@ def _from_format_1(tree: Tree) -> None:
         training["algorithm"]["gate"] = [tree["weights"], *position]
     if "replay" in (state := training.get("algorithm", {})):
         columns, weights = state["replay"]["columns"], state["dynamics"]["weights"]
+        env = state["explorer"]["env"]
+        state["episodes"] = [state["explorer"].pop("previous"), env["steps"] - env["started"]]
         weights["valid_range"] = weights.pop("walls")
         columns["rewards"] = columns.pop("reward")
         columns["truncated"] = columns.pop("ended") & ~columns["terminated"]

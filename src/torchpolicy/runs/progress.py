@@ -22,12 +22,12 @@ class Progress:
         elif not quiet and sys.stdout.isatty():
             self._bar = _TerminalBar(min(steps, total), total)
 
-    def update(self, steps: int, rate: float) -> None:
+    def update(self, steps: int, rate: float, has_stopped: bool) -> None:
         parts = [f"{steps:,}/{self._total:,} {self._unit}"]
         parts += [f"{name} {value:.4g}" for name, value in self.scores.items()]
         if rate:
             left = tqdm.format_interval(max(self._total - steps, 0) / rate)
-            parts += [f"{rate:,.0f} {self._unit}/s", f"{left} left"]
+            parts += [f"{rate:,.0f} {self._unit}/s", "stopped" if has_stopped else f"{left} left"]
         line = "  ".join(parts)
         if self._bar is not None:
             self._bar.show(min(steps, self._total), line)

@@ -16,6 +16,8 @@ from torchpolicy.spaces.distributions import (
 )
 from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors
 
+RANDOM = "random"  # before the name of the noise for `uniform`
+
 
 class ActionDistribution(nn.Module):
     """Reads and writes named tensors: for a leaf `action.arm`, also `sample.arm`, `noise.arm`."""
@@ -62,16 +64,24 @@ class ActionDistribution(nn.Module):
             chosen[f"action{suffix}"] = part.to_env(sample)
         return chosen
 
-    def uniform(self, outputs: Tensor, rng: np.random.Generator) -> Tensors:
-        """Actions drawn evenly from those that `outputs` has not masked."""
+    def uniform_noise(self, rng: np.random.Generator, *shape: int) -> Arrays:
+        return {
+            RANDOM + suffix: 2 * rng.random((*shape, part.size), np.float32) - 1
+            if isinstance(part, BoxDistribution)
+            else rng.random((*shape, part.num_outputs), np.float32)
+            for suffix, part in self._parts.items()
+        }
+
+    def uniform(self, outputs: Tensor, inputs: Mapping[str, Tensor]) -> Tensors:
+        """From `uniform_noise`: actions drawn evenly from those that `outputs` has not masked."""
         chosen = {}
         for suffix, part, share in self._split(outputs):
-            if isinstance(part, BoxDistribution):
-                sample = part.uniform(rng, len(share))
-            else:
-                noise = torch.from_numpy(part.noise(rng, share.shape[:1])).to(share.device)
-                sample = part.sample(share * (share <= MASKED_LOGIT), noise)
-            chosen[f"action{suffix}"] = part.to_env(sample)
+            noise = inputs[RANDOM + suffix]
+            chosen[f"action{suffix}"] = (
+                part.uniform(noise)
+                if isinstance(part, BoxDistribution)
+                else part.to_env(part.mode(noise.where(share > MASKED_LOGIT, share)))
+            )
         return chosen
 
     def log_prob(self, outputs: Tensor, samples: Mapping[str, Tensor]) -> Tensor:
@@ -83,6 +93,10 @@ class ActionDistribution(nn.Module):
 
     def encode(self, samples: Mapping[str, Tensor]) -> Tensor:
         return torch.cat([part.encode(samples[f"sample{s}"]) for s, part in self._parts.items()], 1)
+
+    def encode_actions(self, actions: Mapping[str, Tensor]) -> Tensor:
+        parts = self._parts.items()
+        return torch.cat([part.encode_action(actions[f"action{s}"]) for s, part in parts], 1)
 
     def clipped(self, samples: Mapping[str, Tensor]) -> Tensors:
         parts = {f"sample{suffix}": part for suffix, part in self._parts.items()}

@@ -16,7 +16,8 @@ from torchpolicy.spaces.observations import check_category_count
 
 # Finite, so that a masked action adds 0 x finite to the entropy rather than NaN.
 MASKED_LOGIT = -1e30
-LOG_STD_RANGE = (-7.0, 4.0)
+LOG_STD_RANGE, SQUASHED_LOG_STD_RANGE = (-7.0, 4.0), (-5.0, 2.0)
+NEAR_BOUND = 0.995  # the largest action that a mean gives with `mean_is_action`
 
 
 class Distribution(nn.Module):
@@ -49,6 +50,10 @@ class Distribution(nn.Module):
     def encode(self, sample: Tensor) -> Tensor:
         """As an input of a network, [B, size]."""
         return sample
+
+    def encode_action(self, action: Tensor) -> Tensor:
+        """The same for an action in the env's units."""
+        return self.encode(self.from_env(action))
 
 
 class Categorical(Distribution):
@@ -147,10 +152,11 @@ class BoxDistribution(Distribution):
         flat = action.reshape(-1, self.size).to(self.center.dtype)
         return ((flat - self.center) / self.radius).float()
 
-    def uniform(self, rng: np.random.Generator, rows: int) -> Tensor:
-        sample = torch.from_numpy(rng.uniform(-1, 1, (rows, self.size))).to(self.radius.device)
+    def uniform(self, noise: Tensor) -> Tensor:
+        """An action in the env's units, from noise between -1 and 1."""
         # Half a step wider for integers, or rounding would halve the chance of each bound.
-        return sample if self._dtype.is_floating_point else sample * (1 + 0.5 / self.radius)
+        wider = noise if self._dtype.is_floating_point else noise * (1 + 0.5 / self.radius)
+        return BoxDistribution.to_env(self, wider)
 
     def unclipped(self, sample: Tensor) -> Tensor:
         """The sample in the env's units: what `from_env` turns back into the same sample."""
@@ -185,6 +191,65 @@ class Gaussian(BoxDistribution):
     def entropy(self, outputs: Tensor) -> Tensor:
         total = self._log_std().sum() + 0.5 * self.size * math.log(2 * math.pi * math.e)
         return total.expand(outputs.shape[0])
+
+
+class SquashedGaussian(BoxDistribution):
+    """The tanh of a Gaussian whose deviation is an output too (Haarnoja et al. 2018).
+
+    Its samples are those before the tanh, from which the log-probability stays exact at the bounds.
+    With `mean_is_action`, an output is the most likely action itself, as a `Gaussian`'s is.
+    """
+
+    def __init__(self, space: spaces.Box, mean_is_action: bool = False) -> None:
+        super().__init__(space)
+        self.num_outputs, self._mean_is_action = 2 * self.size, mean_is_action
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        mean = outputs[:, : self.size]
+        if not self._mean_is_action:
+            return mean
+        return (mean + (mean.clamp(-NEAR_BOUND, NEAR_BOUND) - mean).detach()).atanh()
+
+    def log_std(self, outputs: Tensor) -> Tensor:
+        low, high = SQUASHED_LOG_STD_RANGE
+        return (low + high) / 2 + (high - low) / 2 * outputs[:, self.size :].tanh()
+
+    def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.standard_normal((*shape, self.size), np.float32)
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        return torch.addcmul(self.mode(outputs), noise, self.log_std(outputs).exp())
+
+    def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
+        log_std = self.log_std(outputs)
+        distance = ((sample - self.mode(outputs)) / log_std.exp()).square()
+        return (-0.5 * (distance + math.log(2 * math.pi)) - log_std - _log_slope(sample)).sum(-1)
+
+    def entropy(self, outputs: Tensor) -> Tensor:
+        """An estimate, with the tanh's slope at the mean: there is no closed form."""
+        gaussian = self.log_std(outputs) + 0.5 * math.log(2 * math.pi * math.e)
+        return (gaussian + _log_slope(self.mode(outputs))).sum(-1)
+
+    def encode(self, sample: Tensor) -> Tensor:
+        return sample.tanh()
+
+    def encode_action(self, action: Tensor) -> Tensor:
+        return super().from_env(action)
+
+    def to_env(self, sample: Tensor) -> Tensor:
+        return super().to_env(sample.tanh())
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return super().from_env(action).clamp(-1 + 1e-6, 1 - 1e-6).atanh()
+
+    def unclipped(self, sample: Tensor) -> Tensor:
+        return super().unclipped(sample.tanh())
+
+
+def _log_slope(values: Tensor) -> Tensor:
+    """log(1 - tanh(x)^2), in a form that is finite for any x."""
+    size = values.abs()
+    return 2 * (math.log(2) - size - (1 + (-2 * size).exp()).log())
 
 
 def torch_dtype(dtype: np.dtype | None) -> torch.dtype:

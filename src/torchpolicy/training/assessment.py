@@ -124,7 +124,7 @@ class Assessment:
         record.evaluations_since_best = 0 if is_better else record.evaluations_since_best + 1
         if record.best_eval_return is None or mean >= record.best_eval_return:
             record.best_eval_return = mean
-            if not self.algorithm.traits.validates:
+            if not self.algorithm.validates:
                 best = self._policy.state() | {"eval_return": mean}
                 checkpoints.write(checkpoints.path_in(self.path, "best"), best)
         return {"eval/return": mean, "eval/length": length}

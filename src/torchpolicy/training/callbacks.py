@@ -3,13 +3,12 @@
 import copy
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from torchpolicy import plain
 from torchpolicy.config.schema import Config
 from torchpolicy.config.targets import check_arguments, locate
-from torchpolicy.errors import UserError
+from torchpolicy.errors import UserError, suggest
 
 if TYPE_CHECKING:
     from torchpolicy.policy.policy import TorchPolicy
@@ -20,6 +19,14 @@ Metrics = dict[str, float]  # by TensorBoard tag
 
 class Callback:
     """Override any of these. They are called in the run's main process, between updates."""
+
+    def __init_subclass__(cls) -> None:
+        known = [name for name in vars(Callback) if name.startswith("on_")]
+        for name, value in vars(cls).items():
+            if name.lstrip("_").startswith("on_") and name not in known and callable(value):
+                raise UserError(
+                    f"{cls.__name__}.{name} would never be called.\n{suggest(name, known)}"
+                )
 
     def on_start(self, run: "Run") -> None:
         """Before training, and again when a run is resumed, with `run.steps` above 0."""
@@ -53,7 +60,7 @@ class Run:
     @property
     def env_attrs(self) -> Mapping[str, Any]:
         """What `set_env_attr` has set so far, before a resume too."""
-        return MappingProxyType(self._loop.env_attrs)
+        return self._loop.env_attrs
 
     def set_env_attr(self, name: str, value: Any) -> None:
         """On every training env, in every process, from its next step. Evaluation's stay."""

@@ -27,5 +27,14 @@ class Given:
                 "Give instances of torchpolicy.Callback's subclasses: callbacks=[MyCallback()]."
             )
 
+    def names(self) -> dict[str, str]:
+        """What a report can tell runs apart by, since a config holds none of these."""
+        given = {"env": [self.env], "eval_env": [self.eval_env], "callbacks": self.callbacks}
+        names = {
+            key: [getattr(x, "__name__", type(x).__name__) for x in each if x is not None]
+            for key, each in given.items()
+        }
+        return {key: ",".join(each) for key, each in names.items() if each}
+
 
 NOTHING = Given()

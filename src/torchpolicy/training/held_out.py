@@ -39,12 +39,16 @@ def function_of(config: Config, given: Given) -> Callable[[], Any] | None:
     return make
 
 
-def open_held_out(config: Config, given: Given, spaces: Spaces, stack: ExitStack) -> HeldOut:
+def open_held_out(
+    config: Config, given: Given, training: EnvSource | None, spaces: Spaces, stack: ExitStack
+) -> HeldOut:
     settings, make = config.eval.env.over(config.env), function_of(config, given)
     if settings.id is None and make is None:
         raise UserError("the held-out env has no id.\nAdd eval.env.id=ID.")
     try:
         source = EnvSource(settings, make, modes=Modes(config.compile))
+        if training is not None and config.traits.needs_env:
+            source.made = training.made  # so that one instance cannot serve as both
         with own_global_streams(config.seed, CPU):
             count = min(config.eval.episodes, config.env.num_envs)
             stack.callback((env := source.open(count, partial(episode_seed, config.seed))).close)

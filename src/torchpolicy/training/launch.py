@@ -177,7 +177,7 @@ def _resume(overrides: list[str], given: Given) -> Outcome:
         if ranks.leads:  # only its host needs to have the run
             file = checkpoints.find(path)
             stack.enter_context(directory.claim(path, resuming=True))
-            saved = checkpoints.read(file)
+            saved = checkpoints.read(file, whole=True)
         saved = ranks.broadcast(saved)
         if "training" not in saved:
             raise UserError(f"{path} holds a policy but no run.\nUse init_from={path}.")

@@ -1,5 +1,6 @@
 """The one training loop: advance the algorithm, and log, evaluate and save when it is time."""
 
+import copy
 import logging
 import time
 from collections import defaultdict
@@ -48,10 +49,11 @@ class Loop:
         self._in_advance = False  # stays true if that fails
         self._final_state: dict[str, Any] | None = None
         self._logged_at = start - 1 if algorithm.busy else start
-        self.env_attrs = source.attrs if source else {}
+        self._env_attrs = source.attrs if source else {}
         self._delayed_attrs: dict[str, Any] = {}
         self._last_weights: Arrays | None = None  # those of an evaluation that stopped the run
         self.returns: defaultdict[str, Points] = defaultdict(list)  # of this process, by tag
+        self._saved_state = plain.encode(self.callback_state, "run.state")
         self.view = Run(self, self.callback_state)
 
     def open_board(self) -> Board:
@@ -66,8 +68,7 @@ class Loop:
             self._describe()
         if record.stopped_by:  # to resume it is to ask for more
             record.stopped_by, record.evaluations_since_best = None, 0
-        for callback in self.callbacks:
-            callback.on_start(self.view)
+        self._call("on_start")
         progress = Progress(start, self._config.total_steps, algorithm.traits.unit, self.quiet)
         with closing(progress) as self._progress:
             self.save()
@@ -131,6 +132,10 @@ class Loop:
     def stop_early(self, reason: str) -> None:
         self.record.stopped_by = self.record.stopped_by or reason
 
+    @property
+    def env_attrs(self) -> dict[str, Any]:
+        return self._env_attrs | self._delayed_attrs
+
     def set_env_attr(self, name: str, value: Any) -> None:
         if self._in_advance:  # evaluation has borrowed the env in the middle of its step
             self._delayed_attrs[name] = value
@@ -141,8 +146,13 @@ class Loop:
         self._board.scalars(steps, values)
         for tag in values.keys() & {"episode/return", "eval/return"}:
             self.returns[tag].append((steps, values[tag]))
+        self._call("on_scalars", steps, values)
+
+    def _call(self, method: str, *arguments: Any) -> None:
         for callback in self.callbacks:
-            callback.on_scalars(self.view, steps, dict(values))
+            getattr(callback, method)(self.view, *map(copy.copy, arguments))
+            # Now, so that a value that cannot be saved is the callback's error, and not a save's.
+            self._saved_state = plain.encode(self.callback_state, "run.state")
 
     def _assess(self, final: bool = False) -> None:
         assert self.assessment is not None
@@ -151,8 +161,7 @@ class Loop:
         if metrics is None:
             return
         with self._policy.using(self.algorithm.released() if self.callbacks else None):
-            for callback in self.callbacks:
-                callback.on_evaluation(self.view, dict(metrics))
+            self._call("on_evaluation", metrics)
         if reason := self.assessment.reason_to_stop():
             self.stop_early(reason)
         if self.record.stopped_by:
@@ -177,7 +186,7 @@ class Loop:
         """Also restarts the clock, so that what came before does not count as training."""
         if self.record.eval_return_mean is not None:
             self._progress.scores["eval"] = self.record.eval_return_mean
-        self._progress.update(self.algorithm.steps, self.record.rate)
+        self._progress.update(self.algorithm.steps, self.record.rate, self._must_end())
         self._clock = time.perf_counter()
 
     def _count_time(self) -> None:
@@ -211,8 +220,7 @@ class Loop:
             if tag in values:
                 self._progress.scores[name] = values[tag]
         self._count_time()
-        for callback in self.callbacks:
-            callback.on_log(self.view, dict(values))
+        self._call("on_log", values)
         if self.callbacks:
             policy.updater.follow_parameters()
             self._clock = time.perf_counter()
@@ -232,15 +240,17 @@ class Loop:
         training: dict[str, Any] = {"choices": self.job.choices}
         training["callbacks"] = {
             "names": [type(each).__name__ for each in self.callbacks],
-            "state": plain.encode(self.callback_state, "run.state"),
-            "env_attrs": plain.encode(self.env_attrs, "an env attribute"),
+            "state": self._saved_state,
+            "env_attrs": plain.encode(self._env_attrs, "an env attribute"),
         }
         if self.assessment is not None:
             record.eval_env_steps = self._earlier_eval_steps + self.assessment.steps
             training["evaluation"] = asdict(self.assessment.budget)
         training |= {"record": asdict(record), "algorithm": self._final_state or algorithm.state()}
         state, released = self._policy.state(), algorithm.released()
-        if released is not None and algorithm.traits.validates:
+        if algorithm.traits.validates and not algorithm.validates:  # evaluation writes its best
+            training["default"] = "best" if record.best_eval_return is not None else None
+        elif released is not None and algorithm.validates:
             best = state | {"weights": released, "optimizer": {}}
             checkpoints.write(checkpoints.path_in(path, "best"), best)
             training["default"] = "best"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torchpolicy.config.composition import Job, key_of
 from torchpolicy.config.schema import Config
-from torchpolicy.config.trust import ACTING, Origin
+from torchpolicy.config.trust import Origin
 from torchpolicy.config.validation import parse
 from torchpolicy.data import conforming, sources
 from torchpolicy.data.dataset import Dataset
@@ -22,6 +22,7 @@ from torchpolicy.errors import UserError, first_line
 from torchpolicy.experience.collecting import needed_columns
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.spaces.leaves import Spaces
+from torchpolicy.training import transfer
 from torchpolicy.training.given import Given
 from torchpolicy.training.held_out import HeldOut, open_held_out
 from torchpolicy.training.opening import open_envs
@@ -63,7 +64,9 @@ def resolve(
         values["env"]["num_envs"] = env.num_envs
     values |= config.algorithm.complete(found.config, found.spaces, found.dataset)
     if evaluates and config.eval.env.is_held_out:
-        found = found._replace(held_out=open_held_out(found.config, given, found.spaces, stack))
+        found = found._replace(
+            held_out=open_held_out(found.config, given, found.source, found.spaces, stack)
+        )
     return found._replace(config=parse(values))
 
 
@@ -72,15 +75,18 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
     values, typed = job.config.to_dict(), {key_of(override) for override in job.overrides}
     if start and "model.normalize_images" not in typed:  # the weights were trained for it
         values["model"]["normalize_images"] = parse(start["config"]).model.normalize_images
-    clone = parse(start["config"]) if start and not start["has_critic"] else None
+    names_model = any(key.partition(".")[0] in ("model", "experiment") for key in typed)
+    adopts = start is not None and transfer.adopts(job.config, parse(start["config"]))
+    clone = parse(start["config"]) if start and (adopts or not start["has_critic"]) else None
     if start is None or clone is None or not job.config.traits.trains_critic:
         if keys := sorted(key for key in typed if key.startswith("fine_tune.")):
             raise UserError(
                 f"{keys[0]} has no effect unless init_from is a loss=bc run. Remove it."
             )
+        if start and job.config.traits.values_actions and not names_model:
+            values["model"] = _model_of(start, job)  # which may have been shaped for a clone
         return parse(values | {"fine_tune": None})
     origin = Origin.of_run(Path(str(job.config.init_from)), job.trusts)
-    typed_groups = {key.partition(".")[0] for key in typed}
     names_env = bool(typed & {"env", "env.id", "experiment"}) and job.config.env.id != clone.env.id
     if not (env_from_python or names_env):
         if clone.env.id is None:
@@ -89,16 +95,26 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
         values["env"] = job.config.env.filled_from(clone.env.model_dump(by_alias=True))
         if "env.action_masks" not in typed:
             values["env"]["action_masks"] = clone.env.action_masks
-    if not typed_groups & {"model", "experiment"}:
-        origin.check(clone, *ACTING)
-        TorchPolicy.from_state(start)  # refuses a config that its weights do not fit
-        values["model"] = clone.to_dict()["model"]
-        values["model"].pop("sequence_length", None)  # it need not divide a rollout
+    if not names_model or adopts:
+        theirs = _model_of(start, job)
+        shared = {
+            key: getattr(clone.model, key)
+            for key in transfer.OF_AN_ACTOR
+            if f"model.{key}" not in typed
+        }
+        values["model"] = values["model"] | shared if adopts else theirs
     if settings := values["fine_tune"]:
         if settings["critic_steps"] is None:
             settings["critic_steps"] = min(job.config.total_steps // 10, 10_000)
         job.config.algorithm.fine_tune(values, typed)
     return parse(values)
+
+
+def _model_of(start: dict[str, Any], job: Job) -> dict[str, Any]:
+    origin = Origin.of_run(Path(str(job.config.init_from)), job.trusts)
+    # This checks the code that it names, and refuses a config that its weights do not fit.
+    model = TorchPolicy.from_state(start, origin=origin).config.to_dict()["model"]
+    return {key: x for key, x in model.items() if key != "sequence_length"}  # a run's own
 
 
 def _with_env(

@@ -89,7 +89,7 @@ def run(job: Job, given: Given, saved: dict[str, Any] | None, ranks: Ranks) -> R
             watchers = callbacks, plain.decode(earlier.get("state", {})), given.quiet
             loop = Loop(job, driven, assessment, shared, record, began, *watchers)
             with stop.listening():
-                _lead(loop, resolved)
+                _lead(loop, resolved, given)
             parallel.release_ranks()
     stop.raise_if_stopped()
     return record
@@ -118,7 +118,7 @@ def _assessment(
     return Assessment(job.path, algorithm, evaluator, for_trials, camera, record, budget, shares)
 
 
-def _lead(loop: Loop, resolved: Resolved) -> None:
+def _lead(loop: Loop, resolved: Resolved, given: Given) -> None:
     job, algorithm, (config, _, source, eval_env, _, held_out) = loop.job, loop.algorithm, resolved
     setup, backend = algorithm.setup, None
     trust.remember(config, job.path)
@@ -129,6 +129,8 @@ def _lead(loop: Loop, resolved: Resolved) -> None:
         backend = source.fast_backend(config.env.num_envs) or eval_env.backend
     about: dict[str, Any] = {"env": eval_env and eval_env.name, "backend": backend}
     about["device"] = str(setup.device)
+    if names := given.names():
+        about["from_python"] = names
     if held_out is not None:
         about["held_out_env"] = held_out.env.name
     about |= directory.provenance() | {

@@ -20,7 +20,7 @@ def summary(path: Path, algorithm: Algorithm, result: dict[str, Any], is_rising:
         f"{result['wall_seconds']:.1f} s ({rate:,.0f} {unit}/s in training)."
     ]
     if result["eval_return_mean"] is not None:
-        best = "" if traits.validates else f" (best {result['best_eval_return']:.2f})"
+        best = "" if algorithm.validates else f" (best {result['best_eval_return']:.2f})"
         mean, std = result["eval_return_mean"], result["eval_return_std"]
         where = " on the held-out env" if "held_out_env" in result else ""
         lines.append(f"Evaluation return{where}: {mean:.2f} +- {std:.2f}{best}")

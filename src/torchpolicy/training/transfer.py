@@ -3,17 +3,36 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from torchpolicy.algorithms.fine_tuning import widen
-from torchpolicy.config.schema import Config
+from torchpolicy.config.schema import ACTOR_CRITIC, Config
+from torchpolicy.config.targets import is_built_in
 from torchpolicy.config.validation import parse
 from torchpolicy.errors import UserError
 from torchpolicy.policy.policy import TorchPolicy, spaces_of
 from torchpolicy.runs import checkpoints
-from torchpolicy.spaces.leaves import Leaf, Leaves, Spaces
+from torchpolicy.spaces.leaves import Arrays, Leaf, Leaves, Spaces
 from torchpolicy.spaces.observations import is_image
 
 # These give no other meaning to the weights.
 _MAY_DIFFER = {"sequence_length", "init_log_std", "learn_std"}
+OF_AN_ACTOR = "encoder", "hidden", "activation", "normalize_observations", "normalize_images"
+
+
+def adopts(config: Config, source: Config) -> bool:
+    """Whether a run takes only the actor of the `source`, whose model is of another kind."""
+    if not config.traits.values_actions or config.model.target == source.model.target:
+        return False
+    model = source.model
+    is_plain = not (model.core or model.prev_action or model.prev_reward or model.distribution)
+    if model.target != ACTOR_CRITIC or not is_plain or model.critic_only:
+        raise UserError(
+            f"loss={config.loss.algorithm} can start from a run of its own model, or of the "
+            f"built-in actor-critic with no memory, but {config.init_from} has another.\n"
+            "Record that run, and pass the dataset as data.source."
+        )
+    return is_built_in(config.model)
 
 
 def read_start(config: Config) -> dict[str, Any] | None:
@@ -32,6 +51,8 @@ def initialize_from(policy: TorchPolicy, saved: dict[str, Any], path: Path) -> N
     ignored = {*_MAY_DIFFER, *policy.config.model.options}
     if "cnn" not in (theirs["encoder"], ours["encoder"]) or policy.network.has_images:
         ignored.add("encoder")  # where it matters, it changes the weights' names
+    if takes_actor := adopts(policy.config, parse(saved["config"])):
+        ignored |= ours.keys() - {*OF_AN_ACTOR}
     differences = [
         f"model.{key} is {ours[key]} here and {theirs[key]} there"
         for key in ours
@@ -39,7 +60,9 @@ def initialize_from(policy: TorchPolicy, saved: dict[str, Any], path: Path) -> N
     ]
     if not differences:
         try:
-            policy.set_weights(saved["weights"])
+            policy.set_weights(
+                _adopted(policy, saved["weights"]) if takes_actor else saved["weights"]
+            )
             if policy.config.fine_tune is not None:
                 widen(policy, policy.config.fine_tune.min_std)
             return
@@ -49,6 +72,13 @@ def initialize_from(policy: TorchPolicy, saved: dict[str, Any], path: Path) -> N
         f"the model differs from the one in {path}: {'; '.join(differences)}.\n"
         "Give the model settings of that run; its .hydra/config.yaml lists them."
     )
+
+
+def _adopted(policy: TorchPolicy, weights: Arrays) -> Arrays:
+    model: Any = policy.model
+    model.adopt({name.removeprefix("model."): torch.tensor(x) for name, x in weights.items()})
+    inputs = {name: x for name, x in weights.items() if name.startswith("preprocessors.")}
+    return policy.get_weights() | inputs
 
 
 def check_spaces(

@@ -1,16 +1,17 @@
 """A3C (Mnih et al. 2016), as the loop sees it."""
 
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any, ClassVar
 
 from pydantic import Field, PositiveInt
 
 from torchpolicy.algorithms.a3c.local_engine import LocalEngine
 from torchpolicy.algorithms.a3c.ray_engine import RayEngine
-from torchpolicy.algorithms.a3c.worker import RefusedAttrError
 from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.config.schema import Config
 from torchpolicy.config.settings import Traits, Workload
+from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.experience.rollout import RolloutSettings
 from torchpolicy.fastpath import Mode
 from torchpolicy.runs.metrics import means
@@ -47,8 +48,19 @@ class A3C(Algorithm):
         return super().results() | self._engine.results()
 
     def set_env_attr(self, name: str, value: Any) -> None:
+        if self._trial_env is not None:  # so that a mistake is refused now, and is never saved
+            self._trial_env.set_attr(name, value)
         super().set_env_attr(name, value)  # for workers that are started later
         self._engine.attr_changes.append((name, value))
+
+    @cached_property
+    def _trial_env(self) -> BatchedEnv | None:
+        source, count = self.setup.source, self.config.env.num_envs
+        assert source is not None
+        try:
+            return source.open_fastest(count if source.fast_backend(count) else 1, lambda row: 0)
+        except Exception:  # it may allow only the workers' instances
+            return None
 
     def paused(self) -> AbstractContextManager[None]:
         return self._engine.paused()
@@ -58,8 +70,6 @@ class A3C(Algorithm):
 
     def recover(self, error: BaseException, in_advance: bool) -> bool:
         self._engine.close()
-        if isinstance(error, RefusedAttrError) and self.setup.source is not None:
-            self.setup.source.attrs.pop(error.args[1], None)  # or a resume would fail on it too
         return super().recover(error, in_advance)
 
     def load_state(self, state: dict[str, Any]) -> str | None:
@@ -68,3 +78,5 @@ class A3C(Algorithm):
 
     def close(self) -> None:
         self._engine.close()
+        if env := vars(self).get("_trial_env"):
+            env.close()

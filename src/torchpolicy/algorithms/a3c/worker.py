@@ -16,10 +16,10 @@ from torchpolicy.algorithms.minibatches import sequences_of
 from torchpolicy.config import targets
 from torchpolicy.devices import use_threads
 from torchpolicy.envs.source import EnvSource
-from torchpolicy.errors import UserError
 from torchpolicy.experience.collecting import needed_columns, open_rollout
 from torchpolicy.experience.rollout import Context
 from torchpolicy.fastpath import Mode, Modes
+from torchpolicy.policy.learner import Learner
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.processes.ranks import ALONE
 from torchpolicy.processes.signals import StopRequest
@@ -27,13 +27,6 @@ from torchpolicy.runs.metrics import Tally, Totals
 from torchpolicy.seeding import Stream, derive_seed, seed_process
 
 PUSH_TAGS = ("grad/global_norm", "a3c/staleness")
-
-
-class RefusedAttrError(UserError):
-    """Its arguments are the message, and the name of the env attribute."""
-
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 class Worker:
@@ -67,23 +60,20 @@ class Worker:
         source.set_pending_attrs(seed(Stream.ENVS))
         self._rows = sequences_of(policy, self.rollout) if policy.is_recurrent() else None
         # Which groups are due is known only when a gradient is applied.
-        batch, mode = self.rollout.batch, modes.learning
-        self.learner = policy.learner.bind(batch, mode, [self._rows], every_group=True)
+        parts = policy.objective, policy.updater, modes.learning
+        self.learner = Learner(*parts, self.rollout.batch, [self._rows], every_group=True)
 
     def gradient(self, timestep: int, updates: int) -> Tensor:
         """Of a new rollout, whose moments are then in `rollout.moments`."""
         self.rollout.collect(timestep)
         self.policy.updater.updates = updates
         gradient = self.learner.gradient(timestep, self._rows)
-        self.tally.add(self.learner.tags, gradient.statistics)
+        self.tally.add(gradient.tags, gradient.statistics)
         return gradient.flat
 
     def set_env_attrs(self, changes: Iterable[tuple[str, Any]]) -> None:
         for name, value in changes:
-            try:
-                self._source.set_attr(name, value)
-            except UserError as error:
-                raise RefusedAttrError(str(error), name) from None
+            self._source.set_attr(name, value)
 
     def report(self) -> Totals:
         if self.tally.rows:
@@ -106,7 +96,10 @@ class Engine(ABC):
         """From the present weights. It takes the worker's index, in the worker's own process."""
         setup, threads, steps = self.algorithm.setup, torch.get_num_threads(), self.algorithm.steps
         assert setup.source is not None
-        policy = self.policy.state(), dict(targets.OBJECTS)
+        policy = (
+            self.policy.state(),
+            targets.objects_in(self.policy.config.to_dict() | {"callbacks": []}),
+        )
         return partial(Worker, *policy, setup.source, setup.modes, threads, device, steps)
 
     @abstractmethod

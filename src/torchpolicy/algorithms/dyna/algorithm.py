@@ -77,7 +77,11 @@ class Dyna(Algorithm):
 
         assert setup.source is not None
         env = setup.source.open_for_training(config.env.num_envs, partial(self.seed, Stream.ENVS))
-        self._explorer = Explorer(policy, env, replay, self.seed(Stream.ACTIONS))
+        self._explorer = Explorer(
+            policy, env, 1, setup.modes.acting, self.seed(Stream.ACTIONS), self.tally, setup.stop
+        )
+        self._previous = np.full(env.num_envs, -1)  # each env's last row in the replay
+        self._lengths = np.zeros(env.num_envs, int)  # of its episode
         self._explorer.is_finished = self.steps >= config.total_steps
         self._round_start = self.steps
         self._undo: Callable[[], None] | None = None
@@ -90,6 +94,7 @@ class Dyna(Algorithm):
             "replay": self._replay,
             "explorer": self._explorer,
             "position": Attributes(self, "_round_start", "_iteration", "_time_limit"),
+            "episodes": Attributes(self, "_previous", "_lengths"),
             "actions": RandomStream(self._rollout.rng),
             "minibatches": RandomStream(self._minibatches.rng),
         }
@@ -129,10 +134,13 @@ class Dyna(Algorithm):
 
     def _take_real_step(self) -> None:
         config = self.config
-        episodes = self._explorer.step(self.steps)
-        self.tally.add_episodes(episodes, config.env.log_info)
-        cut = [each.length for each in episodes if self._explorer.env.truncated[each.row]]
-        self._time_limit = max([self._time_limit, *cut])
+        self._explorer.collect(self.steps)
+        rows = {k: x[0] for k, x in self._explorer.steps.items() if k in self._replay.columns}
+        previous = np.where(rows["episode_start"], -1, self._previous)
+        known = np.ones(len(previous), bool)
+        self._previous = self._replay.add(rows | {"previous": previous, "known": known})
+        self._lengths = np.where(rows["episode_start"], 0, self._lengths) + 1
+        self._time_limit = int(self._lengths[rows["truncated"]].max(initial=self._time_limit))
         self.steps += self._explorer.env.num_envs
         crossed = (
             self.steps // self.settings.dynamics.every

@@ -27,7 +27,7 @@ _BOOKKEEPING = ("episode_start", "previous", "held_out")
 class _DynamicsObjective(Objective):
     model: DynamicsModel
 
-    def evaluate(self, inputs: Tensors) -> tuple[Loss, Tensors]:
+    def evaluate(self, inputs: Tensors, skipped: frozenset[str]) -> tuple[Loss, Tensors]:
         return (self.model.loss(inputs).mean(), {}), {}
 
 
@@ -43,8 +43,9 @@ class ModelFitter(Stateful):
         rows = np.zeros(config.members * config.batch_size, int)
         columns = replay.columns.items()
         self._batch = {name: column[rows] for name, column in columns if name not in _BOOKKEEPING}
-        self.learner = Learner(_DynamicsObjective(model, model), updater, mode)
-        self.learner.bind(as_tensors(self._batch), mode, [None])
+        self.learner = Learner(
+            _DynamicsObjective(model, model), updater, mode, as_tensors(self._batch), [None]
+        )
 
     def fit(self, rng: np.random.Generator, timestep: int) -> dict[str, float]:
         replay, config = self._replay, self._config

@@ -8,7 +8,6 @@ from typing import ClassVar, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from torchpolicy.algorithms.minibatches import EpochLoss, EpochSettings
-from torchpolicy.config.arguments import function_of
 from torchpolicy.config.schema import (
     Config,
     NamedTarget,
@@ -18,7 +17,7 @@ from torchpolicy.config.schema import (
     Width,
 )
 from torchpolicy.config.settings import Workload
-from torchpolicy.config.targets import is_built_in, locate
+from torchpolicy.config.targets import locate
 from torchpolicy.errors import UserError
 
 
@@ -77,10 +76,6 @@ class DynaSettings(EpochSettings):
     def check(self, config: Config) -> None:
         super().check(config)
         loss, dynamics = self.loss, self.dynamics
-        constants, scheduled = function_of("exploration", config.exploration)[1]
-        epsilon = scheduled.get("epsilon", [(0, constants.get("epsilon", 0))])
-        if is_built_in(config.exploration) and not all(0 <= value <= 1 for _, value in epsilon):
-            raise UserError("exploration.epsilon must be at most 1, and not negative.")
         if not loss.predict_reward and loss.reward_function is None:
             raise UserError(
                 "loss.predict_reward=false needs a reward function.\n"

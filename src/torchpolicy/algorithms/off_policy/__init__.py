@@ -1,0 +1,1 @@
+"""Learning from a replay: the one algorithm behind SAC and DQN."""

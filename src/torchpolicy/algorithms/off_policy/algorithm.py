@@ -1,0 +1,199 @@
+"""Off-policy learning: take some steps into a replay, then update on minibatches from it.
+
+SAC and DQN differ only in their loss, model and defaults, which conf/loss/ names.
+"""
+
+import math
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchpolicy.algorithms.base import Algorithm, Setup
+from torchpolicy.algorithms.off_policy.sampling import Sampler
+from torchpolicy.algorithms.off_policy.scales import Scales
+from torchpolicy.algorithms.off_policy.settings import OffPolicySettings, no_memory
+from torchpolicy.config.schema import Config
+from torchpolicy.config.settings import Traits
+from torchpolicy.data.dataset import Dataset
+from torchpolicy.data.transitions import transitions
+from torchpolicy.errors import UserError
+from torchpolicy.experience.explorer import Explorer
+from torchpolicy.experience.ring import Ring
+from torchpolicy.fastpath import Program
+from torchpolicy.runs.stateful import Attributes, Stateful
+from torchpolicy.schedules import value_at
+from torchpolicy.seeding import Stream
+from torchpolicy.spaces.columns import NEXT, info_keys
+from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces, as_tensors, nearest_zero
+
+DATASET_CHUNK = 4096
+
+
+class OffPolicy(Algorithm):
+    Settings = OffPolicySettings
+    traits = Traits(explores=True, values_actions=True)
+    settings: OffPolicySettings
+
+    @classmethod
+    def fine_tune(cls, values: dict[str, Any], typed: Collection[str]) -> None:
+        if "fine_tune.min_std" in typed:
+            raise UserError("fine_tune.min_std has no effect on an off-policy run. Remove it.")
+        # The clone's actor is kept as it is, so that the run starts from the same actions.
+        values["model"] |= {"layer_norm": False}
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        policy, config, settings, source = self.policy, self.config, self.settings, setup.source
+        assert source is not None
+        if policy.is_recurrent():
+            raise no_memory(config)
+        if keys := info_keys(policy.objective.needs):
+            raise UserError(f"the loss needs info['{keys[0]}'], but a replay keeps no info.")
+        env = source.open_for_training(config.env.num_envs, partial(self.seed, Stream.ENVS))
+        env.keep_final_masks()
+        acting = settings.rollout_length, setup.modes.with_model(), self.seed(Stream.ACTIONS)
+        self._explorer = Explorer(policy, env, *acting, self.tally, setup.stop)
+        self._steps_at_once = settings.rollout_length * env.num_envs
+
+        frame = {name: env.frame[name] for name in policy.network.env_inputs}
+        actions = {name: self._explorer.steps[name][0] for name in env.actions}
+        most = config.total_steps + self._steps_at_once
+        self._replay = Ring("replay", frame, actions, settings.replay.capacity, most)
+        self._scales = Scales(policy.network, env.num_envs, settings.least_spread)
+        self._gamma = torch.zeros(())
+        inputs = as_tensors(self._explorer.steps) | {"gamma": self._gamma}
+        self._rescale = Program(
+            self._scales.forward, self._scales, inputs, setup.modes.of(users_code=False)
+        )
+
+        example = {name: x[:1] for name, x in frame.items()}
+        example |= {NEXT + name: x for name, x in example.items()} | nearest_zero(env.actions, 1)
+        example |= {"rewards": np.zeros(1, np.float32), "n_steps": np.ones(1, np.float32)}
+        example["terminated"] = np.zeros(1, bool)
+        at_once = math.ceil(self._steps_at_once * settings.replay.updates_per_step)
+        self._sampler = Sampler(settings, example, at_once, self.seed(Stream.MINIBATCHES))
+        self._sampler.look_for_goals(source, env)
+        self._dataset = self._read_dataset({k: example[k] for k in frame}, actions)
+        self._learner = self.learner_on(as_tensors(self._sampler.batch), self._sampler.rows[:1])
+        self._owed = 0.0  # updates, for the steps that have been taken
+        self._filled_from = 0  # the step at which the replay was empty
+
+    def _read_dataset(self, frame: Arrays, actions: Arrays) -> Ring | None:
+        if self.settings.data.source is None:
+            return None
+        actions, saved = {name: x[:1] for name, x in actions.items()}, self.setup.saved
+        if saved is not None:  # the run has its own copy
+            if saved["dataset"] is None:
+                raise UserError(
+                    "the run's copy of its dataset, checkpoints/dataset-*, is missing or damaged.\n"
+                    "Restore it, or start a new run from this one with init_from."
+                )
+            rows = saved["dataset"]["counts"][0]
+            return Ring("dataset", frame, actions, rows - 1, rows)
+        assert self.setup.dataset is not None
+        steps = transitions(self.setup.dataset, self.policy.spaces, needs_rewards=True)
+        steps["episode_start"], count = steps["previous"] < 0, len(steps["rewards"])
+        steps["rewards"] = self._clipped(steps["rewards"])
+        rows = count + Ring.MOST_ROWS_BETWEEN_EPISODES * int(steps["episode_start"].sum())
+        ring = Ring("dataset", frame, actions, rows, count)
+        scales = Scales(self.policy.network, 1, self.settings.least_spread)
+        gamma = torch.tensor(value_at(self.settings.loss.gamma, 0))
+        for first in range(0, count, DATASET_CHUNK):
+            chunk = {name: x[first : first + DATASET_CHUNK, None] for name, x in steps.items()}
+            ring.add(chunk)
+            scales(as_tensors(chunk) | {"gamma": gamma})
+            self._sampler.check(chunk)
+        return ring
+
+    def _clipped(self, rewards: np.ndarray) -> np.ndarray:
+        limit = self.config.env.reward_clip
+        return rewards if limit is None else rewards.clip(-limit, limit)
+
+    def parts(self) -> dict[str, Stateful]:
+        return {
+            "explorer": self._explorer,
+            "replay": self._replay,
+            "scales": self._scales,
+            "sampler": self._sampler,
+            "position": Attributes(self, "_owed", "_filled_from"),
+        } | ({"dataset": self._dataset} if self._dataset is not None else {})
+
+    def load_state(self, state: dict[str, Any]) -> str | None:
+        reason = super().load_state(state)
+        if not len(self._replay):
+            self._owed, self._filled_from = 0.0, self.steps
+        return reason
+
+    @property
+    def busy(self) -> bool:
+        return self._owed >= 1
+
+    def advance(self) -> None:
+        gamma = value_at(self.settings.loss.gamma, self.steps)
+        if not self.busy:
+            self._collect(gamma)
+        if count := min(int(self._owed), len(self._sampler.rows)):
+            self._sampler.fill(count, self._replay, self._dataset, gamma)
+            for rows in self._sampler.rows[:count]:
+                self._learner.apply_and_log(self._learner.gradient(self.steps, rows), self.steps)
+                self._owed -= 1
+
+    def _collect(self, gamma: float) -> None:
+        replay, steps = self.settings.replay, self._explorer.steps
+        start = self._filled_from + replay.start
+        has_a_policy = self.config.init_from is not None or self.updates > 0
+        if not self._explorer.collect(
+            self.steps, at_random=self.steps < start and not has_a_policy
+        ):
+            return
+        steps["rewards"][...] = self._clipped(steps["rewards"])
+        self._replay.add(steps)
+        self._gamma.fill_(gamma)
+        self._rescale.run()
+        self.steps += self._steps_at_once
+        self._owed += min(max(self.steps - start, 0), self._steps_at_once) * replay.updates_per_step
+        self._sampler.check(steps)
+
+    def statistics(self) -> dict[str, float]:
+        return super().statistics() | {"replay/size": len(self._replay)}
+
+
+class SAC(OffPolicy):
+    @classmethod
+    def complete(cls, config: Config, spaces: Spaces, dataset: Dataset | None) -> dict[str, Any]:
+        leaves = Leaves("action", spaces.action).values()
+        if not all(leaf.is_box for leaf in leaves):
+            raise _other_actions("sac", "continuous", spaces, any(x.is_box for x in leaves), "dqn")
+        if any(np.abs([x.space.low, x.space.high]).max() >= 1e18 for x in leaves):
+            raise UserError(
+                f"loss=sac needs bounds on its actions, but they are {spaces.action}.\n"
+                "Give the space the range that makes sense, or use loss=ppo."
+            )
+        return super().complete(config, spaces, dataset)
+
+    @classmethod
+    def fine_tune(cls, values: dict[str, Any], typed: Collection[str]) -> None:
+        super().fine_tune(values, typed)
+        if values["model"]["distribution"] is not None:
+            values["model"]["distribution"]["mean_is_action"] = True
+
+
+class DQN(OffPolicy):
+    @classmethod
+    def complete(cls, config: Config, spaces: Spaces, dataset: Dataset | None) -> dict[str, Any]:
+        leaves = Leaves("action", spaces.action).values()
+        if any(leaf.is_box for leaf in leaves):
+            raise _other_actions(
+                "dqn", "discrete", spaces, not all(x.is_box for x in leaves), "sac"
+            )
+        return super().complete(config, spaces, dataset)
+
+
+def _other_actions(name: str, kind: str, spaces: Spaces, is_mixed: bool, other: str) -> UserError:
+    return UserError(
+        f"loss={name} needs {kind} actions, but the env's are {spaces.action}.\n"
+        f"Use loss={'ppo' if is_mixed else other}."
+    )
