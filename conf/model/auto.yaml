@@ -1,4 +1,4 @@
-# Where loss=NAME has model_defaults, those win over the value after the comma.
+# Where loss=NAME has model_defaults, they win over these.
 _target_: ${oc.select:model_defaults._target_,torchpolicy.models.ActorCritic}
 encoder: auto       # a CNN for each image; every other observation is flattened
 hidden: ${oc.select:model_defaults.hidden,[64,64]}  # of the actor, and of an on-policy critic

@@ -36,6 +36,19 @@ LEARNING = {
     "dyna-acrobot": (5, "loss=dyna env.id=Acrobot-v1 total_steps=2000"),
     "dyna-inverted": (5, "loss=dyna env.id=InvertedPendulum-v5 total_steps=2000"),
     "dyna-hopper": (3, "experiment=dyna_hopper"),
+    "sac-hopper": (5, "loss=sac env.id=Hopper-v5 total_steps=100000"),
+    "sac-walker": (5, "loss=sac env.id=Walker2d-v5 total_steps=100000"),
+    "sac-halfcheetah": (5, "loss=sac env.id=HalfCheetah-v5 total_steps=100000"),
+    "sac-ant": (5, "loss=sac env.id=Ant-v5 total_steps=100000"),
+    "sac-pendulum": (5, "loss=sac env.id=Pendulum-v1 total_steps=5000"),
+    "sac-lander": (5, "loss=sac env.id=LunarLanderContinuous-v3 total_steps=100000"),
+    "dqn-cartpole": (5, "loss=dqn env.id=CartPole-v1 total_steps=50000"),
+    "dqn-acrobot": (5, "loss=dqn env.id=Acrobot-v1 total_steps=50000"),
+    "dqn-mountaincar": (5, "loss=dqn env.id=MountainCar-v0 total_steps=100000"),
+    "dqn-lander": (5, "loss=dqn env.id=LunarLander-v3 total_steps=200000"),
+    "dqn-bits": (5, "loss=dqn env.id=workloads:Bits-v0 total_steps=100000"),
+    "dqn-minatar": (3, "loss=dqn env.id=workloads:Breakout-v0 total_steps=200000"),
+    "sac-maze": (3, "loss=sac env.id=workloads:Maze-v0 total_steps=30000"),
     "taxi": (3, "loss=ppo env.id=Taxi-v4 total_steps=300000"),
     "memory": (3, "experiment=ppo_memory"),
     "no-memory": (3, "experiment=ppo_memory model=mlp"),
@@ -48,7 +61,7 @@ CURVES = {
     "HalfCheetah-v5": ["tuned-halfcheetah", "ppo-halfcheetah"],
     "Walker2d-v5": ["tuned-walker", "ppo-walker"],
 }
-LONG_EPISODES = "hopper", "halfcheetah", "walker", "inverted"
+LONG_EPISODES = "hopper", "halfcheetah", "walker", "inverted", "ant"
 
 
 def _train(name: str, seed: int) -> dict:
@@ -74,6 +87,8 @@ def returns(options: argparse.Namespace) -> None:
     rows = chosen(LEARNING, options.only)
     if rows.keys() & {"memory", "no-memory", "pixels"}:
         install("popgym", "minigrid")
+    if rows.keys() & {"dqn-minatar", "sac-maze"}:
+        install("minatar", "gymnasium-robotics")
     # A3C's two workers take two cores.
     for cores_each in (1, 2):
         group = [name for name in rows if ("a3c" in name) == (cores_each == 2)]
@@ -86,14 +101,14 @@ def returns(options: argparse.Namespace) -> None:
                 row(f"`{rows[name][1]}`", finals, f"{minutes:.1f}")
 
 
-def _finished(name: str) -> list[Path]:
+def finished(name: str) -> list[Path]:
     return sorted(result.parent for result in (RUNS / name).glob("*/result.json"))
 
 
 def curves(options: argparse.Namespace) -> None:
     """Draws docs/curves-ENV.png from the runs that `returns` left in outputs/benchmarks."""
     for env, names in CURVES.items():
-        groups = {LEARNING[name][1]: _finished(name) for name in names}
+        groups = {LEARNING[name][1]: finished(name) for name in names}
         if all(groups.values()):
             with_dyna = any("dyna" in name for name in names)
             draw(groups, file := ROOT / f"docs/curves-{env}.png", env, log_steps=with_dyna)

@@ -1,8 +1,10 @@
 """Times one peer on one workload, in the peers' own environment. Prints JSON last.
 
-Arguments: sb3|sbx WORKLOAD THREADS STEPS, or sac SEED, or predict ROWS
+Arguments: sb3|sbx WORKLOAD THREADS STEPS, or the name of another function here and its arguments
 """
 
+import importlib
+import itertools
 import json
 import sys
 import tempfile
@@ -13,6 +15,7 @@ import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
 from workloads import WORKLOADS, Workload, microseconds_per_call
 
 
@@ -61,6 +64,34 @@ def sac(seed: str) -> dict:
             return {"steps": model.num_timesteps, "seconds": seconds}
 
 
+def off_policy(library: str, loss: str, env: str, threads: str, steps: str) -> dict:
+    torch.set_num_threads(int(threads))
+    kind = getattr(
+        importlib.import_module({"sb3": "stable_baselines3"}.get(library, library)), loss.upper()
+    )
+    sizes = {"policy_kwargs": {"net_arch": [64, 64]}} if loss == "dqn" else {}  # SB3's, for SBX too
+    with tempfile.TemporaryDirectory() as log_dir:
+        model = kind("MlpPolicy", env, tensorboard_log=log_dir, device="cpu", **sizes)
+        model.learn(200)  # the random steps, start-up and compilation
+        began = time.perf_counter()
+        model.learn(int(steps), reset_num_timesteps=False)
+        return {"steps_per_second": int(steps) / (time.perf_counter() - began)}
+
+
+def curve(loss: str, env: str, steps: str, seed: str) -> dict:
+    """Each training episode's end and return, and the final policy's return."""
+    torch.set_num_threads(1)
+    monitor = Monitor(gym.make(env))
+    model = getattr(sb3, loss.upper())("MlpPolicy", monitor, seed=int(seed), device="cpu")
+    model.learn(int(steps))
+    return {
+        "steps": list(itertools.accumulate(monitor.get_episode_lengths())),
+        "seconds": monitor.get_episode_times(),
+        "returns": monitor.get_episode_rewards(),
+        "return": evaluate_policy(model, make_vec_env(env, 20, seed=0), 20)[0],
+    }
+
+
 def predict(rows: str) -> dict:
     torch.set_num_threads(1)
     model = sb3.PPO("MlpPolicy", "CartPole-v1", device="cpu")
@@ -69,5 +100,5 @@ def predict(rows: str) -> dict:
 
 
 if __name__ == "__main__":
-    other = {"predict": predict, "sac": sac}.get(sys.argv[1])
+    other = {each.__name__: each for each in (predict, sac, off_policy, curve)}.get(sys.argv[1])
     print(json.dumps(other(*sys.argv[2:]) if other else train(*sys.argv[1:])))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers import FrameStackObservation
 
 
 @dataclass(frozen=True)
@@ -95,5 +96,62 @@ class Pixels(gym.Env):
         return self._frames[index], float(action == index), False, False, {}
 
 
+class Frames(Pixels):
+    """One such frame at a time."""
+
+    observation_space = gym.spaces.Box(0, 255, (84, 84), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0][0], {}
+
+    def step(self, action):
+        obs, *rest = super().step(action)
+        return obs[0], *rest
+
+
+class Bits(gym.Env):
+    """Flip one of 20 bits a step until they equal the goal (Andrychowicz et al. 2017). That pays 1,
+    so the mean return is the rate of success."""
+
+    action_space = gym.spaces.Discrete(20)
+    observation_space = gym.spaces.Dict(
+        achieved_goal=gym.spaces.MultiBinary(20), desired_goal=gym.spaces.MultiBinary(20)
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._bits, self._goal = self.np_random.integers(2, size=(2, 20), dtype=np.int8)
+        return {"achieved_goal": self._bits, "desired_goal": self._goal}, {}
+
+    def compute_reward(self, achieved, desired, info):
+        return (achieved == desired).all(-1).astype(float)
+
+    def step(self, action):
+        self._bits[action] ^= 1
+        reward = self.compute_reward(self._bits, self._goal, {})
+        return (
+            {"achieved_goal": self._bits, "desired_goal": self._goal},
+            reward,
+            reward > 0,
+            False,
+            {},
+        )
+
+
+def breakout() -> gym.Env:
+    from minatar.gym import BaseEnv
+
+    return BaseEnv("breakout", use_minimal_action_set=True)
+
+
+def maze() -> gym.Env:
+    """It pays 1 and ends at the goal."""
+    return gym.make("gymnasium_robotics:PointMaze_UMaze-v3", continuing_task=False)
+
+
+gym.register("Bits-v0", Bits, max_episode_steps=20)
+gym.register("Breakout-v0", breakout, max_episode_steps=10_000)
+gym.register("Maze-v0", maze)
+gym.register("Frames-v0", lambda: FrameStackObservation(Frames(), 4), max_episode_steps=1000)
 gym.register("DictCartPole-v0", dict_cartpole)
 gym.register("Pixels-v0", Pixels, max_episode_steps=500)

@@ -162,10 +162,10 @@ def test_the_users_functions_replace_the_predictions(train):
 
 
 def test_the_policy_learns_from_imagined_steps_alone(train):
-    paying = lambda: Strict(action_space=spaces.Discrete(3, start=-1), reward=lambda a: a == -1)  # noqa: E731
+    paying = lambda: Strict(spaces.Discrete(2), spaces.Discrete(3, start=-1), lambda a: a == -1)  # noqa: E731
     loss = "loss._target_=torchpolicy.losses.actor_critic", "imagination.iterations=15"
     run = train(*FITTED, *loss, env=paying)
-    assert (torchpolicy.load(run).compute_actions(np.eye(2))[0] == -1).all()
+    assert (torchpolicy.load(run).compute_actions([0, 1])[0] == -1).all()
     result = result_of(run)
     assert (result["env_steps"], result["updates"], result["dynamics_updates"]) == (60, 15, 150)
 

@@ -32,7 +32,7 @@ def everything(ring, n_step, gamma):
 
 def test_three_step_returns_by_hand_across_endings_time_limits_and_the_seam():
     steps = episodes("-", "-", "-", "end", "-", "limit", "-", "-", "-", "-")
-    # By step: the rewards at gamma 0.5, how many, the observation after them, and if that is an end.
+    # By step: the rewards at gamma 0.5, how many, the observation after them, and `terminated`.
     expected = {
         1: (1 + 2 / 2 + 3 / 4, 3, 4, False),
         2: (2 + 3 / 2 + 4 / 4, 3, -4, True),

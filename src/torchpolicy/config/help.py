@@ -1,5 +1,6 @@
 """The text of `train --help`."""
 
+import re
 from pathlib import Path
 
 _INTRODUCTION = """\
@@ -19,6 +20,7 @@ def settings_help(conf: Path) -> str:
     for file in [conf / "config.yaml", *sorted(conf.glob("*/*.yaml"))]:
         is_root = file.parent == conf
         text = file.read_text().partition("\nhydra:")[0].removeprefix("# @package _global_\n")
+        text = re.sub(r"\$\{oc\.select:[\w.]+,(.*)\}", r"\1", text)  # its default
         title = "always" if is_root else f"{file.parent.name}={file.stem}"
         lines = [f"  {line}" for line in text.splitlines() if line.strip()]
         if not is_root and file.parent.name != "loss":

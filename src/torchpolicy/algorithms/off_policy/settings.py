@@ -10,7 +10,7 @@ from torchpolicy.errors import UserError
 from torchpolicy.experience.advantages import Discount
 
 HINDSIGHT = 4  # relabelled steps for each real one
-MOST_RANDOM_STEPS, FIRST_ACTION_COST = 2000, 0.1
+MOST_RANDOM_STEPS, LONG_RUN, FIRST_ACTION_COST = 2000, 50_000, 0.1
 ROWS_FOR_EACH_ENV = 40  # at the least: a stack's older frames, and a few steps
 
 
@@ -51,6 +51,8 @@ class OffPolicySettings(Settings):
         super().fill(values, total_steps)
         if isinstance(replay := values.get("replay"), dict) and replay.get("start", 0) is None:
             replay["start"] = min(total_steps // 10, MOST_RANDOM_STEPS)
+        if values["loss"].get("gamma", 0) is None:
+            values["loss"]["gamma"] = 0.995 if total_steps >= LONG_RUN else 0.99
         if values["loss"].get("action_cost", 0) is None:
             first = FIRST_ACTION_COST if values.get("init_from") is None else 0
             values["loss"]["action_cost"] = [[0, first], [max(total_steps * 3 // 10, 1), 0]]
