@@ -7,7 +7,7 @@ defaults:
 loss:
   _target_: torchpolicy.losses.dqn
   algorithm: dqn
-  gamma: 0.99
+  gamma: null       # null: 0.99; in a goal env, at most 1 - 1 / its time limit
   n_step: 3
   double: true
   huber: 1.0        # errors past this many normalised units count linearly
@@ -27,6 +27,7 @@ model_defaults:     # what model= starts from
 model:
   layer_norm: true
   dueling: true
+  outputs_are_values: true  # so compute_actions' value is the best legal action's
 groups:
   model: {target_rate: 0.02}
 total_steps: 100_000

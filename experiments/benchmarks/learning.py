@@ -47,7 +47,7 @@ LEARNING = {
     "dqn-mountaincar": (5, "loss=dqn env.id=MountainCar-v0 total_steps=100000"),
     "dqn-lander": (5, "loss=dqn env.id=LunarLander-v3 total_steps=200000"),
     "dqn-bits": (5, "loss=dqn env.id=workloads:Bits-v0 total_steps=100000"),
-    "dqn-minatar": (3, "loss=dqn env.id=workloads:Breakout-v0 total_steps=200000"),
+    "dqn-minatar": (3, "loss=dqn env.id=workloads:Breakout-v0 total_steps=100000"),
     "sac-maze": (3, "loss=sac env.id=workloads:Maze-v0 total_steps=30000"),
     "taxi": (3, "loss=ppo env.id=Taxi-v4 total_steps=300000"),
     "memory": (3, "experiment=ppo_memory"),

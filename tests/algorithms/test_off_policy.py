@@ -5,14 +5,16 @@ from unittest import mock
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from goals import Bits, LastMask
 from gymnasium import spaces
 from helpers import result_of, same, sample, scalars, weights
 from levels import Interrupt
-from toys import Camera, Masked, Strict
+from toys import Camera, Const, Masked, Strict
 
 import torchpolicy
 from torchpolicy import Callback, UserError
+from torchpolicy.models import Model
 from torchpolicy.runs import checkpoints
 
 SMALL = "model.hidden=[16]", "minibatch_size=16"
@@ -195,8 +197,12 @@ def test_the_replay_is_apart_and_a_kill_between_the_files_leaves_a_run(train, tm
     saved = checkpoints.load(run)["training"]["algorithm"]["replay"]
     assert saved == {"$file": replay.name}
     replay.write_bytes(replay.read_bytes()[:-9])
+    with pytest.raises(UserError, match="delete it to resume without it"):
+        torchpolicy.train({"resume": run})
+    copy = replay.rename(replay.with_stem("replay-backup"))
     torchpolicy.train({"resume": run, "total_steps": 300})
-    assert "the replay's file is missing or damaged" in (run / "train.log").read_text()
+    assert copy.exists()
+    assert "the replay's file is missing" in (run / "train.log").read_text()
     assert 100 <= scalars(run)["replay/size"][-1][1] < 120
 
 
@@ -206,11 +212,96 @@ def test_a_dataset_is_its_share_of_every_minibatch(tmp_path, save):
     assert (batch["rewards"].reshape(-1, 16) == 7).sum(1).tolist() == [4] * 5
 
 
+def test_a_datasets_steps_with_no_known_next_mask_are_left_out(tmp_path, save):
+    obs = np.arange(300.0)[:, None].repeat(2, 1)
+    masks, cut = np.eye(5)[np.arange(300) % 5], np.arange(300) % 7 == 6
+    arrays = {"obs": obs, "next_obs": obs + 1, "acts": masks.argmax(1), "action_mask": masks}
+    arrays |= {"rewards": np.ones(300), "terminals": np.zeros(300), "timeouts": cut}
+    env = partial(Masked, "info")
+    ring = inside(tmp_path / "run", *DQN, save(**arrays), env=env).algorithm._dataset
+    batch = ring.gather(ring.draw(np.random.default_rng(0), 2000), 3, 1.0)
+    assert np.array_equal(batch["next_action_mask"].argmax(1), batch["next_obs"][:, 0] % 5)
+    order = np.random.default_rng(0).permutation(300)
+    with pytest.raises(UserError, match="not followed by their next one"):
+        inside(tmp_path / "no", *DQN, save(**{k: x[order] for k, x in arrays.items()}), env=env)
+
+
+def test_your_own_model_learns_values_whatever_its_parts_are_named(tmp_path):
+    class Mine(Model):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.model = torch.nn.Linear(2, 2)
+
+        def forward(self, obs):
+            return self.model(obs), obs[:, 0]
+
+    class Stays(Const):
+        observation_space = spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            gym.Env.reset(self, seed=seed)
+            self.state = int(self.np_random.integers(2))
+            return self.state, {}
+
+        def step(self, action):
+            return self.state, float(self.state), False, True, {}
+
+    options = {"loss": "dqn", "loss.gamma": 0.5, "total_steps": 2000, "optimizer.lr": 0.03}
+    run = torchpolicy.train(options | {"hydra.run.dir": tmp_path}, Stays, model=Mine)
+    assert torchpolicy.load(run).compute_actions([0, 1])[2]["value"] == pytest.approx(
+        [0, 2], abs=0.05
+    )
+
+
+def test_a_run_that_starts_from_another_keeps_its_scales(train):
+    def scale(run):
+        return torchpolicy.load(run).network.normalizers["obs"].scale
+
+    first = train(*DQN, "total_steps=1000", "least_spread=1")
+    later = train("loss=dqn", f"init_from={first}", "total_steps=20", "least_spread=1")
+    assert (scale(later) <= scale(first)).all()
+
+
+def test_hindsight_scales_for_the_goals_and_rewards_that_it_gives(train):
+    class Far(gym.Env):
+        """Its goal hardly varies, and is never reached."""
+
+        action_space, line = spaces.Discrete(2), spaces.Box(-9, 9, (1,))
+        observation_space = spaces.Dict(achieved_goal=line, desired_goal=line)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.goal = 8 + self.np_random.normal(0, 1e-3, 1)
+            return self.step(0)[0], {}
+
+        def step(self, action):
+            obs = {"achieved_goal": self.np_random.uniform(-1, 1, 1), "desired_goal": self.goal}
+            return obs, 0.0, False, self.np_random.random() < 0.1, {}
+
+        def compute_reward(self, achieved, desired, info):
+            return 50.0 * (abs(achieved - desired).max() < 0.1) - info.get("cost", 0)
+
+        def compute_terminated(self, achieved, desired, info):
+            return info["fell"]
+
+    normalizers = torchpolicy.load(train(*DQN, env=Far)).network.normalizers
+    assert normalizers["obs.desired_goal"](torch.zeros(1)).abs() < 2
+    assert normalizers["returns"].scale == pytest.approx(1 / 50)
+
+
 def test_hindsight_flips_bits_where_dqn_alone_does_not(train):
     options = "loss=dqn", "total_steps=12000", "eval.episodes=50", "minibatch_size=64"
     runs = [train(*options, f"replay.hindsight={x}", env=lambda: Bits(11)) for x in ("auto", 0)]
     solved = [np.mean(np.array(torchpolicy.evaluate(x, Bits(11), 50).returns) > -11) for x in runs]
     assert solved[0] > 0.8 and solved[1] < 0.3
+
+
+def test_gamma_suits_a_goal_envs_time_limit_unless_it_is_given(train):
+    def gamma(*options):
+        return torchpolicy.load(train(*DQN, "total_steps=20", *options)).config.settings.loss.gamma
+
+    goals = "env.id=goals:Bits-v0", "+env.kwargs.max_episode_steps=10"
+    assert [gamma(), gamma(*goals), gamma(*goals, "loss.gamma=0.99")] == [0.99, 0.9, 0.99]
 
 
 def test_hindsight_is_dropped_or_refused_if_rewards_are_not_compute_rewards(train):
@@ -244,6 +335,12 @@ def test_it_starts_from_a_clone_an_actor_critic_or_itself_and_exports(train, tmp
         ("loss=dqn env.id=Pendulum-v1", "Use loss=sac"),
         ("loss=dqn model=lstm", "cannot train a recurrent model"),
         ("loss=dqn replay.hindsight=4", "no achieved_goal"),
+        ("loss=dqn loss.huber=0", "loss.huber must be from"),
+        ("loss=sac loss.target_std=1", "loss.target_std must be from"),
+        (
+            "loss=sac model._target_=toys.Linear",
+            "subclass of torchpolicy.models.action_values.Soft",
+        ),
         ("loss=dqn replay.start=200", "leaves nothing"),
         ("loss=dqn replay.capacity=5", "too small"),
         ("loss=dqn +model.duelling=true", "Did you mean dueling"),

@@ -57,6 +57,7 @@ def test_dqns_loss_and_gradient_are_sb3s():
     copy(policy.model, peer.q_net)
     copy(policy.targets["model"], peer.q_net_target)
     gradients, ours = policy.compute_gradients(batch := batch_for(env.action_space))
+    assert policy.compute_gradients(batch | {"rewards": batch["rewards"][:, None]})[1] == ours
     assert ours["loss/total"] == pytest.approx(trained_once(peer, batch)["train/loss"], rel=1e-5)
     for own, other in zip(gradients, peer.q_net.parameters(), strict=True):
         np.testing.assert_allclose(own, other.grad, atol=1e-6)
@@ -68,7 +69,12 @@ def test_double_dqn_values_the_newest_weights_legal_choice_by_the_target():
     for model, biases in ((policy.model, [1, 9, 2]), (policy.targets["model"], [30, 40, 10])):
         model.actor[0].weight.data.zero_()
         model.actor[0].bias.data.copy_(torch.tensor(biases))
-    step = {"obs": np.zeros((1, 3)), "next_obs": np.zeros((1, 3)), "actions": [0], "rewards": [1.0]}
+    step = {
+        "obs": np.zeros((1, 3)),
+        "next_obs": np.zeros((1, 3)),
+        "actions": [0],
+        "rewards": [[1.0]],
+    }
     step |= {"terminated": [False], "action_mask": [[1, 1, 1]], "next_action_mask": [[1, 0, 1]]}
     loss = policy.compute_gradients(step | {"n_steps": [2]})[1]["loss/total"]
     assert loss == pytest.approx((1 + 0.9**2 * 10 - 1) ** 2 / 2)

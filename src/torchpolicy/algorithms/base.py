@@ -15,6 +15,7 @@ from torchpolicy.config import settings as declared
 from torchpolicy.config.schema import Config
 from torchpolicy.data.dataset import Dataset
 from torchpolicy.devices import CPU
+from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.errors import DivergedError, Interrupted, UserError
 from torchpolicy.experience.collecting import needed_columns, open_rollout
@@ -125,6 +126,11 @@ class Algorithm(ABC):
     def complete(cls, config: Config, spaces: Spaces, dataset: Dataset | None) -> dict[str, Any]:
         """Top-level values that follow from the env or the data."""
         return {}
+
+    @classmethod
+    def suit(cls, values: dict[str, Any], nulls: Collection[str], env: BatchedEnv) -> None:
+        """Changes those of a new run's `values` that the user left as `nulls`, to suit its env."""
+        return None
 
     # What the loop asks.
 

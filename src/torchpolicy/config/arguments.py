@@ -8,9 +8,9 @@ from types import UnionType
 from typing import Any, NamedTuple, Union, get_args, get_origin
 
 import numpy as np
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import PositiveInt, PydanticUserError, TypeAdapter, ValidationError
 
-from torchpolicy.config.schema import Config, SortedPoints, Target
+from torchpolicy.config.schema import SAMPLING, Config, SortedPoints, Target
 from torchpolicy.config.settings import loss_keys, refuse_if_anothers
 from torchpolicy.config.targets import check_arguments, is_built_in, locate
 from torchpolicy.errors import UserError
@@ -48,6 +48,14 @@ def loss_of(config: Config) -> tuple[Callable[..., Any], Arguments]:
     if not takes_any and (names := sorted(given.keys() - {*taken})):
         refuse_if_anothers(f"loss.{names[0]}", config.loss.algorithm)
     return function_of("loss", Target(_target_=config.loss.target, **given), hidden)
+
+
+def exploration_of(config: Config) -> tuple[Callable[..., Any], Arguments, int]:
+    """And `exploration.hold`, which only a built-in that picks random actions has."""
+    given, hold = dict(config.exploration.model_extra or {}), 1
+    if is_built_in(config.exploration) and config.exploration.target != SAMPLING:
+        hold = _converted("exploration.hold", given.pop("hold", 1), PositiveInt)
+    return *function_of("exploration", Target(_target_=config.exploration.target, **given)), hold
 
 
 def function_of(

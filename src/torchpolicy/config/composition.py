@@ -20,6 +20,7 @@ from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 
 from torchpolicy.config import references
+from torchpolicy.config.flat import flatten
 from torchpolicy.config.help import settings_help
 from torchpolicy.config.job_names import as_typed, name_jobs_by
 from torchpolicy.config.schema import Config, LossConfig, ModelConfig, Target
@@ -46,6 +47,7 @@ class Job:
     choices: dict[str, str | None]  # the option taken from each group
     hydra_settings: str | None  # as YAML; a resumed run keeps its first ones
     trusts: bool = False  # never saved, so that no file can say it of itself
+    nulls: frozenset[str] = frozenset()  # the keys that were left for the run to choose
 
     def hydra_files(self, config: Config) -> dict[str, str]:
         files = {"config.yaml": OmegaConf.to_yaml(config.to_dict())}
@@ -126,6 +128,7 @@ def make_job(
     if env_from_python:
         _refuse_beside("env=", "env.", typed)
         values["env"]["id"] = None
+    nulls = frozenset(key for key, value in flatten(values).items() if value is None)
     if isinstance(total := values.get("total_steps"), int | float):
         algorithm.Settings.fill(values, total)
     if isinstance(evaluation := values.get("eval"), dict):
@@ -136,7 +139,9 @@ def make_job(
         if stops and evaluation.get("every") == 0 and "eval.every" not in typed:
             evaluation["every"] = None  # the loss's default is to evaluate only at the end
     yaml = OmegaConf.to_yaml({"hydra": OmegaConf.to_container(settings)})
-    return Job(validate(values), path.expanduser().absolute(), overrides, choices, yaml, trusts)
+    return Job(
+        validate(values), path.expanduser().absolute(), overrides, choices, yaml, trusts, nulls
+    )
 
 
 def _refuse_beside(argument: str, section: str, typed: set[str]) -> None:

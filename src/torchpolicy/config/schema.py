@@ -110,6 +110,7 @@ class ModelConfig(Target):
     prev_action: bool = False
     prev_reward: bool = False
     critic_only: list[str] = []
+    outputs_are_values: bool = False  # of discrete actions; a state's is then its best legal one's
     init_log_std: float = 0.0
     learn_std: bool = True
     distribution: NamedTarget | None = None
@@ -141,7 +142,6 @@ class ScheduleConfig(Section):
 
 class ExplorationConfig(Target):
     target: str = Field(SAMPLING, alias="_target_")
-    hold: PositiveInt = 1  # the most steps for which a random action is repeated
 
 
 class GroupConfig(Section):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError, create_model
 
-from torchpolicy.config.arguments import function_of, loss_of
+from torchpolicy.config.arguments import exploration_of, loss_of
 from torchpolicy.config.schema import ACTOR_CRITIC, SAMPLING, Config, ModelConfig
 from torchpolicy.config.settings import Settings, loss_keys, refuse_if_anothers
 from torchpolicy.config.targets import is_built_in
@@ -103,12 +103,10 @@ def _check_sizes(values: Any, key: str = "") -> None:
 
 def _check_exploration(config: Config) -> None:
     section = config.exploration
-    constants, scheduled = function_of("exploration", section)[1]
+    constants, scheduled = exploration_of(config)[1]
     epsilon = scheduled.get("epsilon", [(0, constants.get("epsilon", 0))])
     if is_built_in(section) and not all(0 <= value <= 1 for _, value in epsilon):
         raise UserError("exploration.epsilon must be at most 1, and not negative.")
-    if section.hold > 1 and (section.target == SAMPLING or not is_built_in(section)):
-        raise UserError("exploration.hold works only with epsilon_greedy and random. Remove it.")
 
 
 def _check_combinations(config: Config) -> None:
@@ -121,7 +119,7 @@ def _check_combinations(config: Config) -> None:
         )
     if traits.explores:
         _check_exploration(config)
-    elif exploration.target != SAMPLING or exploration.options or exploration.hold > 1:
+    elif exploration.target != SAMPLING or exploration.options:
         if not traits.needs_env:
             raise UserError(f"exploration has no effect with loss={name}, which takes no steps.")
         raise UserError(

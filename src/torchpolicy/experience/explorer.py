@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchpolicy.config.arguments import function_of
+from torchpolicy.config.arguments import exploration_of
 from torchpolicy.config.targets import is_built_in
 from torchpolicy.devices import moved
 from torchpolicy.envs.base import BatchedEnv
@@ -49,7 +49,7 @@ class Explorer(Stateful):
         self.env, self._length, self._tally, self._stop = env, length, tally, stop
         self._rng, self._config = np.random.default_rng(seed), policy.config.exploration
         self._info_keys, network = policy.config.env.log_info, policy.network
-        self._explore, self._arguments = function_of("exploration", self._config)
+        self._explore, self._arguments, self._longest = exploration_of(policy.config)
         self._distribution, self._is_users = network.distribution, not is_built_in(self._config)
         drawn = self._draw(np.random.default_rng(0), 1)
         noise = {name: x[0] for name, x in drawn.items()} | {"kind": np.zeros(env.num_envs, int)}
@@ -102,7 +102,7 @@ class Explorer(Stateful):
             )
             arguments = self._arguments.constants | self._arguments.at(timestep)
             kinds[...] = self._explore(labels, self._rng, **arguments).reshape(kinds.shape)
-        if self._config.hold > 1:
+        if self._longest > 1:
             self._hold({k: x for k, x in drawn.items() if k.startswith(RANDOM)} | {"kind": kinds})
         for name, noise in drawn.items():
             buffers[name][...] = noise
@@ -111,7 +111,7 @@ class Explorer(Stateful):
         """Repeats each draw for a Zipf(2) number of steps, as Dabney et al. 2021 repeat random
         actions. Greedy steps come in runs too, so epsilon stays the share of random ones."""
         length, envs = self._length, self.env.num_envs
-        durations = np.minimum(self._rng.zipf(2, (length, envs)), self._config.hold)
+        durations = np.minimum(self._rng.zipf(2, (length, envs)), self._longest)
         begins = self._holding + durations.cumsum(0) - durations
         times = np.arange(length)[:, None, None]
         draws = (begins <= times).sum(1)  # 0: the last step's goes on

@@ -24,13 +24,13 @@ class Hindsight(Attributes):
         super().__init__(self, "_ends_at_goal", "_takes_batches")
         self._compute_reward, self._limit = method("compute_reward"), reward_clip or np.inf
         self._takes_batches, self._ends_at_goal = True, False  # until a real step shows otherwise
-        with suppress(AttributeError):
+        with suppress(Exception):  # it is optional, and may want a real info
             self._ends_at_goal = bool(method("compute_terminated")(goals[0], goals[0], {}))
 
     def _rewards(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         infos = np.full(len(achieved), {})
         if self._takes_batches:
-            with suppress(TypeError, ValueError, IndexError, KeyError, RuntimeError):
+            with suppress(Exception):
                 rewards = np.asarray(self._compute_reward(achieved, desired, infos), np.float32)
                 if rewards.size == len(achieved):
                     return rewards.reshape(-1)
@@ -38,7 +38,7 @@ class Hindsight(Attributes):
         try:
             each = [*map(self._compute_reward, achieved, desired, infos)]
             return np.array(each, np.float32).reshape(len(achieved))
-        except (TypeError, ValueError, KeyError) as error:
+        except Exception as error:
             raise UserError(
                 f"compute_reward fails on two goals and an empty info: {error!r}"
             ) from error
@@ -49,8 +49,9 @@ class Hindsight(Attributes):
         rewards, at_goal = both.reshape(2, -1)
         return rewards.clip(-self._limit, self._limit), rewards == at_goal
 
-    def check(self, steps: Mapping[str, np.ndarray]) -> None:
-        """Real steps, [T, envs, ...], must agree with `compute_reward`."""
+    def check(self, steps: Mapping[str, np.ndarray]) -> float:
+        """Real steps, [T, envs, ...], must agree with `compute_reward`. Returns the most that one
+        of them would have gained by being at its goal."""
         names = NEXT + ACHIEVED, DESIRED, "rewards", "terminated"
         achieved, desired, real, terminated = (np.concatenate(steps[name]) for name in names)
         rewards, reached = self._outcomes(achieved, desired)
@@ -62,6 +63,8 @@ class Hindsight(Attributes):
             )
         if reached.any():
             self._ends_at_goal = bool(terminated[reached].all())
+        at_goal = self._rewards(desired[:2], desired[:2]).clip(-self._limit, self._limit)
+        return float(np.abs(at_goal[0] - rewards).max())
 
     def relabel(self, ring: Ring, places: Places, rng: np.random.Generator) -> Arrays:
         """Single steps: the actions after one were not aimed at its new goal."""

@@ -208,7 +208,7 @@ class Ring(Stateful):
 
     def load_state(self, state: dict[str, Any] | None) -> str | None:
         if state is None:
-            return f"the {self._name}'s file is missing or damaged, so it starts empty"
+            return f"the {self._name}'s file is missing, so it starts empty"
         self._depths = {name: self._depths[name] for name in state["stacks"]}
         length, self._heads, self._floors, self._episodes = state["counts"]
         saved = state.pop("columns")

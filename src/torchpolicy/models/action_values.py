@@ -33,8 +33,6 @@ class QNetwork(Model):
     """Its outputs are the actions' values, and those of independent choices add up. With
     `dueling`, each is the state's value plus an advantage (Wang et al. 2016)."""
 
-    outputs_are_values = True
-
     def __init__(
         self,
         observation_space: spaces.Space,

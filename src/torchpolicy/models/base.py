@@ -16,7 +16,6 @@ class Model(nn.Module):
     """
 
     state_sizes: tuple[int, ...] = ()  # each state tensor is [B, size], and starts at zero
-    outputs_are_values = False  # of discrete actions; a state's value is then its best legal one's
 
     def __init__(
         self,

@@ -81,7 +81,9 @@ class BatchReader:
             )
         for name in set(batch) - {*_INPUTS, "actions", "valid", "next_obs"}:
             column = to_numpy(name, batch[name])
-            if name in ("advantages", "returns", "logp"):
+            if name in ("advantages", "returns", "logp", "n_steps") or name in {"rewards"} & {
+                *needs
+            }:
                 column = _column(name, column, leading, np.float32)
             elif name in ("terminated", "truncated") and name in needs:
                 column = _column(name, column, leading, np.bool_)

@@ -24,7 +24,7 @@ def split_into_groups(
     model: nn.Module, parameters: dict[str, nn.Parameter], configs: Mapping[str, GroupConfig]
 ) -> dict[str, Group]:
     """One for each sub-module that is named, and one with no name for the rest."""
-    if is_whole(model, WHOLE) and WHOLE in configs:
+    if WHOLE in configs:
         if others := sorted(configs.keys() - {WHOLE}):
             raise UserError(f"groups.{WHOLE} is the whole model, so remove groups.{others[0]}.")
         (group := Group(configs[WHOLE], parameters)).spans.append(slice(None))
@@ -46,12 +46,8 @@ def split_into_groups(
     return groups
 
 
-def is_whole(model: nn.Module, name: str) -> bool:
-    return name == WHOLE and name not in dict(model.named_children())
-
-
-def is_in(groups: Collection[str], parameter: str, model: nn.Module) -> bool:
-    return parameter.partition(".")[0] in groups or (WHOLE in groups and is_whole(model, WHOLE))
+def is_in(groups: Collection[str], parameter: str) -> bool:
+    return parameter.partition(".")[0] in groups or WHOLE in groups
 
 
 def _owner(parameter: str, configs: Mapping[str, GroupConfig]) -> str:
@@ -63,7 +59,7 @@ class Target:
     """A copy of a group's module, whose weights trail the group's."""
 
     def __init__(self, model: nn.Module, name: str, group: Group) -> None:
-        path = "" if is_whole(model, name) else name
+        path = "" if name == WHOLE else name
         original = model.get_submodule(path)
         self.module = copy.deepcopy(original).requires_grad_(False).eval()
         self._original, self._group = original, group

@@ -137,7 +137,7 @@ class Network(nn.Module):
                 f"({rows}, {self.model.num_outputs}) and values of shape ({rows},)."
             )
         logits = self.masked(logits, inputs)
-        if self.model.outputs_are_values:
+        if self.config.outputs_are_values:
             distribution = self.distribution
             value = (logits * distribution.encode(distribution.choose(logits, {}))).sum(1)
         return logits, value.reshape(rows)

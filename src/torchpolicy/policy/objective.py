@@ -162,7 +162,7 @@ class PolicyObjective(Objective):
 
 def _flat_gradient(loss: Tensor, model: nn.Module, skipped: frozenset[str]) -> Tensor:
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    due = {name: p for name, p in parameters.items() if not is_in(skipped, name, model)}
+    due = {name: p for name, p in parameters.items() if not is_in(skipped, name)}
     found = torch.autograd.grad(loss, [*due.values()], materialize_grads=True) if due else ()
     gradients = dict(zip(due, found, strict=True))
     parts = (gradients[k] if k in due else torch.zeros_like(p) for k, p in parameters.items())

@@ -93,7 +93,8 @@ def write(path: Path, tree: dict[str, Any]) -> None:
     _save(path, *_serialized(tree, store_apart))
     for name, newest in kept.items():
         for file in {*path.parent.glob(f"{name}-*{SUFFIX}")} - {newest}:
-            file.unlink()
+            if file.stem.removeprefix(f"{name}-").isdigit():  # and so not a user's copy
+                file.unlink()
 
 
 def _serialized(
@@ -126,7 +127,7 @@ def _save(path: Path, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -
 
 
 def read(path: Path, whole: bool = False) -> dict[str, Any]:
-    """Read `whole`, it has what was written apart, or None for a file that is lost."""
+    """Read `whole`, it has what was written apart, or None for a file that is not there."""
     damaged = (
         f"{path} is damaged, or is not a torchpolicy checkpoint.\n"
         "Restore it from a copy, or start from the run's other checkpoint with init_from=FILE."
@@ -149,15 +150,23 @@ def read(path: Path, whole: bool = False) -> dict[str, Any]:
 
     def filled(node: dict[str, Any]) -> Any:
         if "$file" in node and whole:
-            with suppress(UserError, OSError):
-                return read(path.with_name(Path(node["$file"]).name))
-            return None
+            return _read_apart(path.with_name(Path(node["$file"]).name))
         return arrays[node["$array"]] if "$array" in node else node
 
     tree: dict[str, Any] = json.loads(text, object_hook=filled)
     for older in range(version, FORMAT_VERSION):
         MIGRATIONS[older](tree)
     return tree
+
+
+def _read_apart(file: Path) -> dict[str, Any] | None:
+    try:
+        return read(file) if file.exists() else None
+    except (UserError, OSError) as error:
+        raise UserError(
+            f"{file} is damaged, or cannot be read.\n"
+            "Restore it from a copy, or delete it to resume without it."
+        ) from error
 
 
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:

@@ -23,7 +23,11 @@ class Callback:
     def __init_subclass__(cls) -> None:
         known = [name for name in vars(Callback) if name.startswith("on_")]
         for name, value in vars(cls).items():
-            if name.lstrip("_").startswith("on_") and name not in known and callable(value):
+            if (
+                (name.startswith("on_") or name == "_on_step")
+                and name not in known
+                and callable(value)
+            ):
                 raise UserError(
                     f"{cls.__name__}.{name} would never be called.\n{suggest(name, known)}"
                 )

@@ -63,6 +63,8 @@ def resolve(
             )
         values["env"]["num_envs"] = env.num_envs
     values |= config.algorithm.complete(found.config, found.spaces, found.dataset)
+    if env is not None:
+        config.algorithm.suit(values, job.nulls, env)
     if evaluates and config.eval.env.is_held_out:
         found = found._replace(
             held_out=open_held_out(found.config, given, found.source, found.spaces, stack)

@@ -68,6 +68,13 @@ def initialize_from(policy: TorchPolicy, saved: dict[str, Any], path: Path) -> N
             return
         except UserError as error:
             differences = [str(error).rstrip(".")]
+    if theirs["_target_"] != ours["_target_"] and all(
+        x["_target_"].startswith("torchpolicy.") for x in (theirs, ours)
+    ):
+        raise UserError(
+            f"{path} has another kind of model, {theirs['_target_']}.\n"
+            "Record that run, clone it with loss=bc, and start from the clone."
+        )
     raise UserError(
         f"the model differs from the one in {path}: {'; '.join(differences)}.\n"
         "Give the model settings of that run; its .hydra/config.yaml lists them."

@@ -6,7 +6,7 @@ SAC and DQN differ only in their loss, model and defaults, which conf/loss/ name
 import math
 from collections.abc import Collection
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,13 +14,15 @@ import torch
 from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.algorithms.off_policy.sampling import Sampler
 from torchpolicy.algorithms.off_policy.scales import Scales
-from torchpolicy.algorithms.off_policy.settings import OffPolicySettings, no_memory
+from torchpolicy.algorithms.off_policy.settings import OffPolicySettings, SacSettings, no_memory
 from torchpolicy.config.schema import Config
 from torchpolicy.config.settings import Traits
 from torchpolicy.data.dataset import Dataset
 from torchpolicy.data.transitions import transitions
+from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.errors import UserError
 from torchpolicy.experience.explorer import Explorer
+from torchpolicy.experience.hindsight import ACHIEVED, DESIRED
 from torchpolicy.experience.ring import Ring
 from torchpolicy.fastpath import Program
 from torchpolicy.runs.stateful import Attributes, Stateful
@@ -30,10 +32,11 @@ from torchpolicy.spaces.columns import NEXT, info_keys
 from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces, as_tensors, nearest_zero
 
 DATASET_CHUNK = 4096
+GOAL_HORIZON = 50  # steps, in a goal env that states no time limit
 
 
 class OffPolicy(Algorithm):
-    Settings = OffPolicySettings
+    Settings: ClassVar[type[OffPolicySettings]] = OffPolicySettings
     traits = Traits(explores=True, values_actions=True)
     settings: OffPolicySettings
 
@@ -41,8 +44,17 @@ class OffPolicy(Algorithm):
     def fine_tune(cls, values: dict[str, Any], typed: Collection[str]) -> None:
         if "fine_tune.min_std" in typed:
             raise UserError("fine_tune.min_std has no effect on an off-policy run. Remove it.")
+        if "model.layer_norm" in typed and values["model"].get("layer_norm"):
+            raise UserError("the actor of init_from has no layer norm. Remove model.layer_norm.")
         # The clone's actor is kept as it is, so that the run starts from the same actions.
         values["model"] |= {"layer_norm": False}
+
+    @classmethod
+    def suit(cls, values: dict[str, Any], nulls: Collection[str], env: BatchedEnv) -> None:
+        # Where a goal pays 1, a step toward it gains 1 - gamma, which must stand out of the noise.
+        if "loss.gamma" in nulls and {ACHIEVED, DESIRED} <= env.obs.keys():
+            horizon = max(env.time_limit or GOAL_HORIZON, 2)
+            values["loss"]["gamma"] = min(values["loss"]["gamma"], 1 - 1 / horizon)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -62,12 +74,6 @@ class OffPolicy(Algorithm):
         actions = {name: self._explorer.steps[name][0] for name in env.actions}
         most = config.total_steps + self._steps_at_once
         self._replay = Ring("replay", frame, actions, settings.replay.capacity, most)
-        self._scales = Scales(policy.network, env.num_envs, settings.least_spread)
-        self._gamma = torch.zeros(())
-        inputs = as_tensors(self._explorer.steps) | {"gamma": self._gamma}
-        self._rescale = Program(
-            self._scales.forward, self._scales, inputs, setup.modes.of(users_code=False)
-        )
 
         example = {name: x[:1] for name, x in frame.items()}
         example |= {NEXT + name: x for name, x in example.items()} | nearest_zero(env.actions, 1)
@@ -77,6 +83,11 @@ class OffPolicy(Algorithm):
         self._sampler = Sampler(settings, example, at_once, self.seed(Stream.MINIBATCHES))
         self._sampler.look_for_goals(source, env)
         self._dataset = self._read_dataset({k: example[k] for k in frame}, actions)
+        self._scales = scales = self._new_scales(env.num_envs)
+        self._gamma, self._least_reward = torch.zeros(()), np.zeros((), np.float32)
+        inputs = as_tensors(self._explorer.steps | {"least_reward": self._least_reward})
+        mode = setup.modes.of(users_code=False)
+        self._rescale = Program(scales.forward, scales, inputs | {"gamma": self._gamma}, mode)
         self._learner = self.learner_on(as_tensors(self._sampler.batch), self._sampler.rows[:1])
         self._owed = 0.0  # updates, for the steps that have been taken
         self._filled_from = 0  # the step at which the replay was empty
@@ -88,25 +99,31 @@ class OffPolicy(Algorithm):
         if saved is not None:  # the run has its own copy
             if saved["dataset"] is None:
                 raise UserError(
-                    "the run's copy of its dataset, checkpoints/dataset-*, is missing or damaged.\n"
+                    "the run's copy of its dataset, checkpoints/dataset-*, is missing.\n"
                     "Restore it, or start a new run from this one with init_from."
                 )
             rows = saved["dataset"]["counts"][0]
             return Ring("dataset", frame, actions, rows - 1, rows)
         assert self.setup.dataset is not None
         steps = transitions(self.setup.dataset, self.policy.spaces, needs_rewards=True)
-        steps["episode_start"], count = steps["previous"] < 0, len(steps["rewards"])
+        steps["episode_start"] = steps["previous"] < 0
+        if self.policy.spaces.masked:
+            steps = _with_known_next_masks(steps)
+        count = len(steps["rewards"])
         steps["rewards"] = self._clipped(steps["rewards"])
         rows = count + Ring.MOST_ROWS_BETWEEN_EPISODES * int(steps["episode_start"].sum())
         ring = Ring("dataset", frame, actions, rows, count)
-        scales = Scales(self.policy.network, 1, self.settings.least_spread)
-        gamma = torch.tensor(value_at(self.settings.loss.gamma, 0))
+        scales, gamma = self._new_scales(1), torch.tensor(value_at(self.settings.loss.gamma, 0))
         for first in range(0, count, DATASET_CHUNK):
             chunk = {name: x[first : first + DATASET_CHUNK, None] for name, x in steps.items()}
             ring.add(chunk)
-            scales(as_tensors(chunk) | {"gamma": gamma})
-            self._sampler.check(chunk)
+            least = torch.tensor(self._sampler.check(chunk))
+            scales(as_tensors(chunk) | {"gamma": gamma, "least_reward": least})
         return ring
+
+    def _new_scales(self, envs: int) -> Scales:
+        relabels = self._sampler.hindsight is not None
+        return Scales(self.policy.network, envs, self.settings.least_spread, relabels)
 
     def _clipped(self, rewards: np.ndarray) -> np.ndarray:
         limit = self.config.env.reward_clip
@@ -152,16 +169,31 @@ class OffPolicy(Algorithm):
         steps["rewards"][...] = self._clipped(steps["rewards"])
         self._replay.add(steps)
         self._gamma.fill_(gamma)
+        self._least_reward[...] = self._sampler.check(steps)
         self._rescale.run()
         self.steps += self._steps_at_once
         self._owed += min(max(self.steps - start, 0), self._steps_at_once) * replay.updates_per_step
-        self._sampler.check(steps)
 
     def statistics(self) -> dict[str, float]:
         return super().statistics() | {"replay/size": len(self._replay)}
 
 
+def _with_known_next_masks(steps: Arrays) -> Arrays:
+    """A file's masks are those that were acted on, so an episode's last observation has none."""
+    known = ~steps["truncated"]
+    if known.sum() < len(known) / 4:
+        raise UserError(
+            "most steps of the dataset are not followed by their next one, whose action mask "
+            "their targets need.\nKeep each episode's steps in order, or put the mask in the "
+            "observation."
+        )
+    steps["episode_start"] |= np.roll(~known, 1)
+    return {name: column[known] for name, column in steps.items()}
+
+
 class SAC(OffPolicy):
+    Settings = SacSettings
+
     @classmethod
     def complete(cls, config: Config, spaces: Spaces, dataset: Dataset | None) -> dict[str, Any]:
         leaves = Leaves("action", spaces.action).values()

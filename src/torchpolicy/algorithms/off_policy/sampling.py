@@ -37,6 +37,7 @@ class Sampler(Stateful):
         self.batch = {name: x.repeat(self.rows.size, axis=0) for name, x in example.items()}
         self._by_minibatch = {k: x.reshape(-1, size, *x.shape[1:]) for k, x in self.batch.items()}
         self.hindsight: Hindsight | None = None
+        self._gave_up = False  # on hindsight
         self._ratio = HINDSIGHT if (ratio := settings.replay.hindsight) == "auto" else ratio
 
     def fill(self, count: int, replay: Ring, dataset: Ring | None, gamma: float) -> None:
@@ -70,12 +71,14 @@ class Sampler(Stateful):
         if self.hindsight and self._settings.replay.hindsight == "auto":
             log.info("This is a goal env, so steps are relabelled in hindsight.")
 
-    def check(self, steps: Mapping[str, np.ndarray]) -> None:
+    def check(self, steps: Mapping[str, np.ndarray]) -> float:
+        """As `Hindsight.check`, or 0."""
         try:
-            if self.hindsight:
-                self.hindsight.check(steps)
+            return self.hindsight.check(steps) if self.hindsight else 0.0
         except UserError as error:
             self._do_without_hindsight(error)
+            self._gave_up = True
+            return 0.0
 
     def _do_without_hindsight(self, reason: UserError) -> None:
         if self._settings.replay.hindsight != "auto":
@@ -88,14 +91,18 @@ class Sampler(Stateful):
 
     def state(self) -> dict[str, Any]:
         hindsight = self.hindsight and self.hindsight.state()
-        return {"rng": self._rng.bit_generator.state, "hindsight": hindsight}
+        return {
+            "rng": self._rng.bit_generator.state,
+            "hindsight": hindsight,
+            "gave_up": self._gave_up,
+        }
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._rng.bit_generator.state = state["rng"]
         if self.hindsight and state["hindsight"]:
             self.hindsight.load_state(state["hindsight"])
-        elif self._settings.replay.hindsight == "auto":
-            self.hindsight = None
+        elif state["gave_up"] and self._settings.replay.hindsight == "auto":
+            self.hindsight, self._gave_up = None, True
 
 
 def _hindsight(source: EnvSource, env: BatchedEnv) -> Hindsight:

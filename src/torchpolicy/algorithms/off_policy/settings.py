@@ -4,13 +4,19 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from torchpolicy.config.arguments import loss_of
 from torchpolicy.config.schema import Config, Fraction, Section
 from torchpolicy.config.settings import Settings, Workload
+from torchpolicy.config.targets import is_built_in, locate
 from torchpolicy.errors import UserError
 from torchpolicy.experience.advantages import Discount
+from torchpolicy.models import SoftActorCritic
+from torchpolicy.schedules import Points
 
 HINDSIGHT = 4  # relabelled steps for each real one
 MOST_RANDOM_STEPS, LONG_RUN, FIRST_ACTION_COST = 2000, 50_000, 0.1
+# Within bounds, no distribution has the entropy of a Gaussian wider than 0.48.
+_RANGES = {"huber": (1e-6, 1e30), "pessimism": (0, 1), "target_std": (0.01, 0.45)}
 ROWS_FOR_EACH_ENV = 40  # at the least: a stack's older frames, and a few steps
 
 
@@ -52,10 +58,14 @@ class OffPolicySettings(Settings):
         if isinstance(replay := values.get("replay"), dict) and replay.get("start", 0) is None:
             replay["start"] = min(total_steps // 10, MOST_RANDOM_STEPS)
         if values["loss"].get("gamma", 0) is None:
-            values["loss"]["gamma"] = 0.995 if total_steps >= LONG_RUN else 0.99
+            values["loss"]["gamma"] = cls.gamma_for(total_steps)
         if values["loss"].get("action_cost", 0) is None:
             first = FIRST_ACTION_COST if values.get("init_from") is None else 0
             values["loss"]["action_cost"] = [[0, first], [max(total_steps * 3 // 10, 1), 0]]
+
+    @staticmethod
+    def gamma_for(total_steps: float) -> float:
+        return 0.99
 
     def check(self, config: Config) -> None:
         model = config.model
@@ -67,6 +77,8 @@ class OffPolicySettings(Settings):
                 raise UserError(
                     f"model.{key} has no effect with loss={config.loss.algorithm}. Remove it."
                 )
+        if is_built_in(config.loss):
+            _check_coefficients(loss_of(config)[1].scheduled)
         if self.replay.capacity < (least := ROWS_FOR_EACH_ENV * config.env.num_envs):
             raise UserError(
                 f"replay.capacity={self.replay.capacity} is too small for "
@@ -82,6 +94,25 @@ class OffPolicySettings(Settings):
         # Compiling saves about as much on ten steps of acting as on one update.
         each = self.replay.updates_per_step + 0.1 / config.env.num_envs
         return Workload(config.total_steps * each, self.minibatch_size)
+
+
+class SacSettings(OffPolicySettings):
+    @staticmethod
+    def gamma_for(total_steps: float) -> float:
+        return 0.995 if total_steps >= LONG_RUN else 0.99
+
+    def check(self, config: Config) -> None:
+        super().check(config)
+        if is_built_in(config.loss):
+            locate("model", config.model, SoftActorCritic)
+            if config.model.distribution is None:
+                raise UserError("loss=sac needs its model.distribution. Leave it as it is.")
+
+
+def _check_coefficients(scheduled: dict[str, Points]) -> None:
+    for name, (low, high) in _RANGES.items():
+        if not all(low <= value <= high for _, value in scheduled.get(name, ())):
+            raise UserError(f"loss.{name} must be from {low:g} to {high:g}.")
 
 
 def no_memory(config: Config) -> UserError:
