@@ -118,6 +118,16 @@ def test_sacs_three_losses_and_its_critics_gradient_are_sb3s():
     np.testing.assert_allclose(named["temperature.log"], peer.log_ent_coef.grad[0], rtol=1e-4)
 
 
+@pytest.mark.parametrize(("size", "gain"), [(3, 1), (100, 5), (1000, 8)])
+def test_a_critic_scales_the_action_up_among_many_inputs(size, gain):
+    policy = make_policy(
+        "loss=sac", "model.critic_hidden=[]", obs=spaces.Box(0, 1, (size,)), action=PUSH
+    )
+    critic, none = policy.model.critic, torch.zeros(1, size)
+    change = critic.values(none, torch.ones(1, 2)) - critic.values(none, torch.zeros(1, 2))
+    assert torch.allclose(change, gain * critic.members.weights[0][:, size:].sum(1), atol=1e-6)
+
+
 @given(st.lists(st.floats(-4, 4, width=32), min_size=6, max_size=6))
 def test_the_squashed_log_probability_is_torchs(numbers):
     distribution, values = SquashedGaussian(PUSH), torch.tensor([numbers], dtype=torch.float64)

@@ -15,6 +15,8 @@ from torchpolicy.models.ensemble import NormedEnsemble
 from torchpolicy.models.layers import Encoders, plain_mlp
 from torchpolicy.spaces.leaves import Leaves
 
+FEW_FEATURES, MOST_ACTION_GAIN = 20, 8
+
 
 class QSettings(Section):
     layer_norm: bool = True
@@ -69,12 +71,15 @@ class Critic(nn.Module):
         self.encoders = Encoders(observations)
         sizes = [sum(self.encoders.sizes) + actions, *config.critic_hidden, 1]
         self.members = NormedEnsemble(config.critics, sizes, config.critic_layer_norm)
+        # Among many observed numbers, the few of an action would hardly count.
+        self._action_gain = min(max(sum(self.encoders.sizes) / FEW_FEATURES, 1), MOST_ACTION_GAIN)
 
     def encode(self, obs: Any) -> Tensor:
         return self.encoders.joined(obs)
 
     def values(self, features: Tensor, action: Tensor, learns: bool = True) -> Tensor:
         """[critics, B]. Unless it `learns`, gradients reach only the action."""
+        action = action if self._action_gain == 1 else action * self._action_gain
         inputs = torch.cat([features if learns else features.detach(), action], dim=1)
         values: Tensor = self.members(inputs, learns)
         return values.squeeze(2)
