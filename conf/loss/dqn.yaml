@@ -7,7 +7,7 @@ defaults:
 loss:
   _target_: torchpolicy.losses.dqn
   algorithm: dqn
-  gamma: null       # null: 0.99; in a goal env, at most 1 - 1 / its time limit
+  gamma: null       # null: 0.99; in a goal env, at most 1 - 2 / its time limit
   n_step: 3
   double: true
   huber: 1.0        # errors past this many normalised units count linearly

@@ -6,7 +6,7 @@ defaults:
 loss:
   _target_: torchpolicy.losses.sac
   algorithm: sac
-  gamma: null       # null: 0.995, or 0.99 under 50,000 steps; in a goal env, at most 1 - 1 / its time limit
+  gamma: null       # null: 0.995, or 0.99 under 50,000 steps; in a goal env, at most 1 - 2 / its time limit
   n_step: 2
   pessimism: 1.0    # 1: the lowest of the critics' values; 0: their mean
   target_std: 0.15  # the temperature seeks the entropy of a Gaussian this wide, in bounds of -1 and 1

@@ -286,7 +286,7 @@ def test_hindsight_scales_for_the_goals_and_rewards_that_it_gives(train):
 
     normalizers = torchpolicy.load(train(*DQN, env=Far)).network.normalizers
     assert normalizers["obs.desired_goal"](torch.zeros(1)).abs() < 2
-    assert normalizers["returns"].scale == pytest.approx(1 / 50)
+    assert normalizers["returns"].scale == pytest.approx(4 / 50)
 
 
 def test_hindsight_flips_bits_where_dqn_alone_does_not(train):
@@ -301,7 +301,7 @@ def test_gamma_suits_a_goal_envs_time_limit_unless_it_is_given(train):
         return torchpolicy.load(train(*DQN, "total_steps=20", *options)).config.settings.loss.gamma
 
     goals = "env.id=goals:Bits-v0", "+env.kwargs.max_episode_steps=10"
-    assert [gamma(), gamma(*goals), gamma(*goals, "loss.gamma=0.99")] == [0.99, 0.9, 0.99]
+    assert [gamma(), gamma(*goals), gamma(*goals, "loss.gamma=0.99")] == [0.99, 0.8, 0.99]
 
 
 def test_hindsight_is_dropped_or_refused_if_rewards_are_not_compute_rewards(train):

@@ -53,7 +53,7 @@ class OffPolicy(Algorithm):
     def suit(cls, values: dict[str, Any], nulls: Collection[str], env: BatchedEnv) -> None:
         # Where a goal pays 1, a step toward it gains 1 - gamma, which must stand out of the noise.
         if "loss.gamma" in nulls and {ACHIEVED, DESIRED} <= env.obs.keys():
-            horizon = max(env.time_limit or GOAL_HORIZON, 2)
+            horizon = max(env.time_limit / 2 if env.time_limit else GOAL_HORIZON, 2)
             values["loss"]["gamma"] = min(values["loss"]["gamma"], 1 - 1 / horizon)
 
     def __init__(self, setup: Setup) -> None:

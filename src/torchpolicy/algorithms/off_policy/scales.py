@@ -59,7 +59,7 @@ class Scales(nn.Module, Stateful):
         self.least_reward.copy_(self.least_reward.maximum(steps["least_reward"]))
         for normalizer in self._of_returns:  # none with `model.normalize_values=false`
             normalizer.merge(normalizer.measure(self._discounted(steps)), rows)
-            least = (normalizer.mean.abs() / 10).maximum(self.least_reward.double())
+            least = (normalizer.mean.abs() / 10).maximum(self.least_reward.double() / 4)
             spread = normalizer.var.sqrt().maximum(least)
             normalizer.scale.copy_(spread.where(spread > 0, 1.0).clamp(min=1e-36).reciprocal())
             normalizer.shift.zero_()
