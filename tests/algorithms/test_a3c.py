@@ -25,7 +25,7 @@ def two_workers(*overrides):
     central = TorchPolicy(source.open(1, lambda row: 0).spaces, config)
     shared, workers = share(central, 0), []
     for _ in range(2):  # both as the first, which leaves the log level alone
-        worker = Worker(central.state(), source, central.modes, 1, CPU, len(workers), index=0)
+        worker = Worker(central.state(), {}, source, central.modes, 1, CPU, len(workers), index=0)
         workers.append((worker, SharedMemoryServer(shared, worker)))
     return central, workers
 

@@ -121,6 +121,7 @@ def test_stop_at_keeps_the_very_weights_that_reached_it(tmp_path, options):
             self.weights = run.policy.get_weights()
 
     only, long = Splits(), ("total_steps=1e6", "eval.every=300", f"hydra.run.dir={tmp_path}")
+    long += ("compile=false",)  # or so long a run would be compiled
     make = (lambda: only) if "env.num_envs=1" in options else Splits
     run = torchpolicy.train([*options, *long, "eval.stop_at=1"], make, callbacks=[kept := Keeper()])
     result = result_of(run)

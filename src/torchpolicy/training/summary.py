@@ -47,14 +47,13 @@ def summary(path: Path, algorithm: Algorithm, result: dict[str, Any], is_rising:
         config.env.id is not None and not config.eval.env.from_python,
         f"  {trainer} train {shlex.quote(f'resume={value}')}",
     )
-    if any(is_in_session(each.target) for each in (config.model, config.loss)):
-        pass
-    elif stopped and (has_env or not traits.needs_env):
-        lines.append(resume)
-    elif has_env and not traits.trains_critic:
-        lines.append(f"  {program} train loss=ppo {shlex.quote(f'init_from={value}')}")
-    elif has_env and config.settings.length == "total_steps" and not result["stopped_by"]:
-        lines.append(f"{resume} total_steps={2 * count}")
+    if not any(is_in_session(each.target) for each in (config.model, config.loss)):
+        if stopped and (has_env or not traits.needs_env):
+            lines.append(resume)
+        elif has_env and not traits.trains_critic:
+            lines.append(f"  {program} train loss=ppo {shlex.quote(f'init_from={value}')}")
+        elif has_env and config.settings.length == "total_steps" and not result["stopped_by"]:
+            lines.append(f"{resume} total_steps={2 * count}")
     if is_in_session(config.model.target):  # which the commands could not import
         load = f"torchpolicy.load({str(path)!r}, model=...)"
         return "\n".join([*lines, f"  {load}.export_model('policy.onnx')"])
