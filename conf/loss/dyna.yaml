@@ -2,27 +2,29 @@
 defaults:
   - /optimizer: adam
   - _self_
+# Where a null stands for two values, the second is for total_steps=0: learning from data alone.
+planner: auto  # counts, for finite worlds; or ppo, in an ensemble. For larger bodies, auto is loss=dyna_sac
 loss:
   _target_: torchpolicy.losses.ppo  # what the policy minimises in imagination
   algorithm: dyna
-  gamma: 0.98
+  gamma: null                 # null: 0.98; 0.99
   gae_lambda: 0.95
   clip: 0.2
   target_kl: null
   value_coeff: 0.5
-  entropy_coeff: 0.01
+  entropy_coeff: null         # null: 0.01; 0
   normalize_advantages: true
   train_set_ratio: 0.9        # of the real steps; the rest validate the model
   predict_reward: true        # false needs a reward_function
   reward_function: null       # my_module.reward, called with (obs, action, next_obs)
   termination_function: null  # likewise; null: the model predicts it
 dynamics:
-  every: 250      # real steps between fits
-  updates: 500    # in each fit
-  batch_size: 64  # for each member
+  every: null     # real steps between fits; null: a tenth of the run, from 50 to 250
+  updates: null   # in each fit; null: 500; 3,000. More in the first fit to a large dataset
+  batch_size: null  # for each member; null: 64; 128
   members: 5
   elites: null    # how many of them imagine: the best on validation; null: all
-  hidden: [64, 64, 64]
+  hidden: null    # null: three layers of 64; of 128
   objective: gaussian  # gaussian (a likelihood), mse, or norm (the error's Euclidean norm)
   optimizer:
     _target_: torch.optim.AdamW
@@ -30,13 +32,15 @@ dynamics:
     weight_decay: 0.01
   grad_clip: 10
 imagination:
-  iterations: 20  # after each fit; each is one rollout and its epochs
+  iterations: null  # after each fit, each one rollout and its epochs; null: 20; 300
   num_envs: 256
-  horizon: 16     # the longest imagined episode: a number, or (real step, value) points
+  horizon: null   # the longest imagined episode: a number, or (real step, value) points; null: 16; 32
   max_novelty: 3  # cuts an episode where the members disagree this many times more than is usual
-  curiosity: 2    # rewards novelty, until a termination and a reward are seen, or half the run
+  curiosity: 2    # rewards states far from those seen, until the rewards show the way
+  pessimism: 1    # with total_steps=0: the cost of a step that the data does not cover
 data:
   source: null    # seeds the replay: a Minari id or folder, or a .npz file
+  actions: auto   # discrete or continuous, for a .npz file with no env
 total_steps: 5_000
 env:
   num_envs: 1     # real ones
@@ -45,7 +49,7 @@ postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=
 minibatch_size: 1024
 epochs: 4
 optimizer:
-  lr: 3e-3
+  lr: null        # null: 3e-3; 1e-3
 grad_clip: 0.5
 eval:
   every: 0

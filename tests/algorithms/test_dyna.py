@@ -7,7 +7,7 @@ from toys import Camera, Counter, Masked, SignalAt, Strict
 
 import torchpolicy
 from torchpolicy import UserError, commands
-from torchpolicy.algorithms.dyna import algorithm as dyna
+from torchpolicy.algorithms.dyna import trials
 from torchpolicy.algorithms.dyna.imagination import ImaginedEnvs, Rules
 from torchpolicy.experience.replay import Replay
 from torchpolicy.fastpath import Modes
@@ -23,7 +23,7 @@ FITTED += ("dynamics.optimizer.lr=0.02", "dynamics.objective=mse")
 
 @pytest.fixture(autouse=True)
 def short_trials(monkeypatch):
-    monkeypatch.setattr(dyna, "LONGEST_TRIAL", 10)
+    monkeypatch.setattr(trials, "LONGEST", 10)
 
 
 def state_of(run):

@@ -47,6 +47,7 @@ class Setup:
     stop: StopRequest = field(default_factory=StopRequest)
     steps: int = 0
     saved: dict[str, Any] | None = None  # what `load_state` will get, on a resume
+    start: dict[str, Any] | None = None  # the same of `init_from`, if that learned from its data
     stream: tuple[int, ...] = ()  # sets its random numbers apart from those of other processes
 
 
@@ -120,6 +121,16 @@ class Algorithm(ABC):
     @classmethod
     def fine_tune(cls, values: dict[str, Any], typed: Collection[str]) -> None:
         """Changes the config's `values` for a run that starts from a policy with no critic."""
+        return None
+
+    @classmethod
+    def go_on_from(cls, values: dict[str, Any], nulls: Collection[str], start: Config) -> None:
+        """Changes those of the `values` that were left as `nulls`, to suit `init_from`."""
+        return None
+
+    @classmethod
+    def rather(cls, config: Config, spaces: Spaces, start: Config | None) -> str | None:
+        """Another `loss=` that suits this run better. It is taken if it accepts the overrides."""
         return None
 
     @classmethod

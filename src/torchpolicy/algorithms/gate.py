@@ -17,4 +17,7 @@ class Gate(Attributes):
         """`score` is the return of the policy's present weights in a trial."""
         self.tried_at, self.bar = steps, score if self.bar is None else self.bar
         if score >= self.bar - 0.1 * abs(self.bar):
-            self.weights, self.released_at = self._policy.get_weights(), steps
+            self.release(steps)
+
+    def release(self, steps: int) -> None:
+        self.weights, self.released_at = self._policy.get_weights(), steps

@@ -48,6 +48,7 @@ class Job:
     hydra_settings: str | None  # as YAML; a resumed run keeps its first ones
     trusts: bool = False  # never saved, so that no file can say it of itself
     nulls: frozenset[str] = frozenset()  # the keys that were left for the run to choose
+    folders: tuple[str, ...] = ()  # of the user's own config files
 
     def hydra_files(self, config: Config) -> dict[str, str]:
         files = {"config.yaml": OmegaConf.to_yaml(config.to_dict())}
@@ -139,9 +140,9 @@ def make_job(
         if stops and evaluation.get("every") == 0 and "eval.every" not in typed:
             evaluation["every"] = None  # the loss's default is to evaluate only at the end
     yaml = OmegaConf.to_yaml({"hydra": OmegaConf.to_container(settings)})
-    return Job(
-        validate(values), path.expanduser().absolute(), overrides, choices, yaml, trusts, nulls
-    )
+    folders = tuple(str(each) for each in _folders(settings) if each.resolve() != CONF.resolve())
+    path = path.expanduser().absolute()
+    return Job(validate(values), path, overrides, choices, yaml, trusts, nulls, folders)
 
 
 def _refuse_beside(argument: str, section: str, typed: set[str]) -> None:
@@ -258,8 +259,12 @@ def check_headers(overrides: Sequence[str], config_dir: str | PathLike[str] | No
             )
 
 
+def _folders(settings: Any) -> list[Path]:
+    return [Path(each.path) for each in settings.runtime.config_sources if each.schema == "file"]
+
+
 def _refuse_shadowed_files(settings: Any, choices: dict[str, str | None]) -> None:
-    folders = [Path(s.path) for s in settings.runtime.config_sources if s.schema == "file"]
+    folders = _folders(settings)
     for group, option in choices.items():
         files = [folder / group / f"{option}.yaml" for folder in folders]
         found = list(dict.fromkeys(file.resolve() for file in files if file.is_file()))

@@ -20,6 +20,8 @@ BUILT_IN = {
     "ppo": "torchpolicy.algorithms.on_policy.PPO",
     "bc": "torchpolicy.algorithms.cloning.algorithm.Cloning",
     "dyna": "torchpolicy.algorithms.dyna.algorithm.Dyna",
+    "dyna_offline": "torchpolicy.algorithms.dyna.offline.OfflineDyna",
+    "dyna_sac": "torchpolicy.algorithms.dyna.off_policy.DynaSac",
     "sac": "torchpolicy.algorithms.off_policy.algorithm.SAC",
     "dqn": "torchpolicy.algorithms.off_policy.algorithm.DQN",
 }
@@ -30,7 +32,8 @@ class Traits:
     """All that the rest of the package asks about an algorithm."""
 
     needs_env: bool = True  # if not, it learns from `data.source`, and an env only evaluates
-    unit: str = "steps"  # what its `steps` count: real env steps, or "samples"
+    needs_outcomes: bool = False  # even with no env, it reads what followed each logged step
+    unit: str = "steps"  # what its `steps` count: real env steps, or "samples" or "iterations"
     trains_critic: bool = True  # if not, a run that starts from its policy fine-tunes it
     validates: bool = False  # its released weights are the best checkpoint, and the default one
     costly_steps: bool = False  # real steps are spent on nothing but learning, where possible
@@ -104,7 +107,7 @@ def loss_keys(algorithm: Any) -> set[str]:
 
 def refuse_if_anothers(key: str, name: str) -> None:
     """If it is a key of some built-in algorithm, but not of the one that is named."""
-    owners = [x for x in BUILT_IN if key in keys_of(algorithm_named(x).Settings)]
+    owners = [x for x in BUILT_IN if "_" not in x and key in keys_of(algorithm_named(x).Settings)]
     if owners and key not in keys_of(algorithm_named(name).Settings):
         instead = " or ".join(f"loss={owner}" for owner in owners)
         raise UserError(f"{key} has no effect with loss={name}.\nRemove it, or use {instead}.")

@@ -1,5 +1,6 @@
 """Real steps for a replay, with actions as `exploration` says."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -74,8 +75,14 @@ class Explorer(Stateful):
         shape = length, self.env.num_envs
         return self._distribution.noise(rng, *shape) | self._distribution.uniform_noise(rng, *shape)
 
-    def collect(self, timestep: int, at_random: bool = False) -> bool:
-        """False if it was stopped part of the way; a later call goes on from there."""
+    def collect(
+        self,
+        timestep: int,
+        at_random: bool = False,
+        choose: Callable[[Arrays, np.random.Generator], Arrays] | None = None,
+    ) -> bool:
+        """False if it was stopped part of the way; a later call goes on from there. `choose` takes
+        the env's frame, and acts in the policy's place."""
         step, env, stop = self._recorder.step, self.env, self._stop
         if self._cursor == 0:
             self._plan(timestep, at_random)
@@ -83,10 +90,10 @@ class Explorer(Stateful):
             if stop.signal and t:  # at 0, a resume would plan again
                 self._cursor = t
                 return False
-            asks = self._is_users and not at_random
-            if episodes := step(
-                t, partial(self._ask, timestep + t * env.num_envs) if asks else None
-            ):
+            other = choose and partial(choose, env.frame, self._rng)
+            if self._is_users and not at_random:
+                other = partial(self._ask, timestep + t * env.num_envs)
+            if episodes := step(t, other):
                 self._tally.add_episodes(episodes, self._info_keys)
         self._cursor = 0
         return True

@@ -146,9 +146,11 @@ class PolicyObjective(Objective):
         return loss, dict(zip(network.state_outputs, following, strict=True))
 
     def warm_up(self, batch: Tensors) -> tuple[int, Tensor] | None:
-        """In fine-tuning, those that actions do not depend on."""
-        if not self._config.critic_steps:
-            return None
+        steps = self._config.critic_steps
+        return (steps, self.critic_mask(batch)) if steps else None
+
+    def critic_mask(self, batch: Tensors) -> Tensor:
+        """Flat, and 1 for the parameters that actions do not depend on."""
         network, parameters = self._network, [p for p in self.model.parameters() if p.requires_grad]
         names = [*network.env_inputs, *network.state_inputs]
         with torch.backends.cudnn.flags(enabled=False):  # its RNNs have no gradient in eval mode
@@ -156,8 +158,7 @@ class PolicyObjective(Objective):
         acting = logits.sum() + sum(p.sum() for p in network.distribution.parameters())
         gradients = torch.autograd.grad(acting, parameters, allow_unused=True)
         pairs = zip(parameters, gradients, strict=True)
-        mask = torch.cat([p.new_full((p.numel(),), float(x is None)) for p, x in pairs])
-        return self._config.critic_steps, mask
+        return torch.cat([p.new_full((p.numel(),), float(x is None)) for p, x in pairs])
 
 
 def _flat_gradient(loss: Tensor, model: nn.Module, skipped: frozenset[str]) -> Tensor:

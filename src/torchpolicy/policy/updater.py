@@ -89,8 +89,9 @@ class Updater:
         """What `skipped` gives over the next updates, with an update of every group first."""
         return [*dict.fromkeys([frozenset[str](), *map(self.skipped, range(8))])]
 
-    def apply(self, gradient: Tensor, timestep: int) -> float:
-        """Returns the norm, before clipping, of the gradient of the groups that are due."""
+    def apply(self, gradient: Tensor, timestep: int, lr: float | None = None) -> float:
+        """Returns the norm, before clipping, of the gradient of the groups that are due. `lr`
+        stands in for the configured rates and their schedule."""
         config, optimizer, update = self._config, self.optimizer, self.updates
         if config.meets_users_code:
             self.follow_parameters()
@@ -109,9 +110,8 @@ class Updater:
                 if limit is not None and (norm := math.sqrt(squares)) > limit:
                     for part in group.gradients:
                         part.mul_(limit / norm)
-                options["lr"] = config.rate(
-                    timestep, config.optimizer.lr if own.lr is None else own.lr
-                )
+                configured = config.optimizer.lr if own.lr is None else own.lr
+                options["lr"] = config.rate(timestep, configured) if lr is None else lr
             if not self._is_flat:  # a parameter that the loss never touched must not move
                 for name, parameter in group.parameters.items():
                     part = self._gradients[name]

@@ -55,11 +55,18 @@ def make_policy(
 
 
 def make_algorithm(
-    policy: TorchPolicy, resolved: Resolved, saved: Checkpoint, ranks: Ranks, stop: StopRequest
+    policy: TorchPolicy,
+    resolved: Resolved,
+    saved: Checkpoint,
+    start: Checkpoint,
+    ranks: Ranks,
+    stop: StopRequest,
 ) -> Algorithm:
     config, source, modes = policy.config, resolved.source, plan.modes(policy, ranks.size)
     setup = Setup(policy, source, modes, resolved.dataset, plan.device(policy, ranks), ranks, stop)
     setup.stream = () if ranks.leads else (ranks.rank,)
+    if start and start["config"]["loss"]["algorithm"] == "dyna_offline":
+        setup.start = start.get("training", {}).get("algorithm")
     if saved:
         setup.steps, setup.saved = (
             saved["training"]["record"]["steps"],

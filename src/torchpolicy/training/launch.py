@@ -18,6 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from torchpolicy.config import composition, resuming
+from torchpolicy.config.flat import flatten
 from torchpolicy.config.hydra_errors import explained
 from torchpolicy.config.job_names import as_typed
 from torchpolicy.config.references import hidden
@@ -191,8 +192,9 @@ def _resume(overrides: list[str], given: Given) -> Outcome:
         )
         job = resuming.make_job(saved["config"], choices, overrides, path, origin)
         record, budget = saved["training"]["record"], job.config.settings.length
-        length = job.config.to_dict()[budget] or saved["config"][budget]
-        total = saved["config"]["total_steps"] * length // saved["config"][budget]
+        before = flatten(saved["config"])[budget] or 1
+        length = flatten(job.config.to_dict())[budget] or before
+        total = saved["config"]["total_steps"] * length // before
         if record["steps"] >= total and job.overrides:
             raise UserError(
                 f"{job.overrides[0]} has no effect: the run has used up its {budget}.\n"

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchpolicy.config.composition import Job, key_of
+from torchpolicy.config.composition import Job, compose, hydra_context, key_of, make_job, quote
+from torchpolicy.config.hydra_errors import explained
 from torchpolicy.config.schema import Config
 from torchpolicy.config.trust import Origin
 from torchpolicy.config.validation import parse
@@ -55,7 +56,9 @@ def resolve(
         found = with_env(config, given.env)
     else:
         found = _with_dataset(config, given, job.trusts, with_env)
-    values, env = found.config.to_dict(), found.eval_env
+    if not resuming:
+        job, found = _with_better_loss(job, start, given, found)
+    config, values, env = found.config, found.config.to_dict(), found.eval_env
     if isinstance(env, VectorEnvs) and env.num_envs != config.env.num_envs:
         if any(override.startswith("env.num_envs=") for override in job.overrides):
             raise UserError(
@@ -70,6 +73,29 @@ def resolve(
             held_out=open_held_out(found.config, given, found.source, found.spaces, stack)
         )
     return found._replace(config=parse(values))
+
+
+def _with_better_loss(
+    job: Job, start: dict[str, Any] | None, given: Given, found: Resolved
+) -> tuple[Job, Resolved]:
+    algorithm, values = found.config.algorithm, found.config.to_dict()
+    name = algorithm.rather(found.config, found.spaces, start and parse(start["config"]))
+    if name is None or job.choices["loss"] != found.config.loss.algorithm:
+        return job, found
+    overrides = [each for each in job.overrides if key_of(each) != "loss"] + [f"loss={name}"]
+    folders = ",".join(quote(f"file://{each}") for each in job.folders)
+    try:
+        with hydra_context(), explained(overrides):
+            composed = compose([*overrides, f"hydra.searchpath=[{folders}]"])
+            other = make_job(*composed, job.path, given.env is not None, given.eval_env is not None)
+        chosen = adapt_to_start(other, start, given.env is not None).to_dict()
+        chosen["env"], chosen["data"]["source"] = values["env"], values["data"]["source"]
+        config = parse(chosen)
+        config.algorithm.complete(config, found.spaces, found.dataset)
+    except UserError as error:
+        log.info("loss=%s may do better here, but: %s", name, str(error).partition("\n")[0])
+        return job, found
+    return other, found._replace(config=config)
 
 
 def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool) -> Config:
@@ -109,6 +135,7 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
         if settings["critic_steps"] is None:
             settings["critic_steps"] = min(job.config.total_steps // 10, 10_000)
         job.config.algorithm.fine_tune(values, typed)
+    job.config.algorithm.go_on_from(values, job.nulls, clone)
     return parse(values)
 
 
@@ -153,9 +180,8 @@ def _with_dataset(
             f"loss={config.loss.algorithm} needs an env for its real steps.\nAdd env.id=ID."
         )
     known = found.spaces.observation if found else None
-    dataset = dataset or read_npz(
-        Path(source), known, finals=needs_env or "next_obs" in needed_columns(config)
-    )
+    finals = needs_env or config.traits.needs_outcomes or "next_obs" in needed_columns(config)
+    dataset = dataset or read_npz(Path(source), known, finals=finals)
     if actions != "auto" and (found or dataset.spaces):
         raise UserError("data.actions has no effect, since the action space is known. Remove it.")
     if found is not None and found.eval_env is not None:

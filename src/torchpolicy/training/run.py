@@ -65,7 +65,7 @@ def run(job: Job, given: Given, saved: dict[str, Any] | None, ranks: Ranks) -> R
         subject = name if config.traits.needs_env else job.config.settings.data_source
         verb = "Resuming" if saved else "Training"
         log.info("%s %s on %s in %s", verb, config.loss.algorithm, subject, job.path)
-        algorithm = assembly.make_algorithm(policy, resolved, saved, ranks, stop)
+        algorithm = assembly.make_algorithm(policy, resolved, saved, start, ranks, stop)
         stack.callback(algorithm.close)
         reason = algorithm.load_state(saved["training"]["algorithm"]) if saved else None
         if source is not None:

@@ -8,21 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchpolicy.algorithms.dyna.counts import CountModel
 from torchpolicy.algorithms.dyna.model import DynamicsModel
 from torchpolicy.config.schema import Config, Target
 from torchpolicy.config.targets import locate
 from torchpolicy.config.trust import Origin
 from torchpolicy.config.validation import parse
-from torchpolicy.devices import moved
+from torchpolicy.devices import CPU, moved
 from torchpolicy.errors import UserError
+from torchpolicy.experience.replay import Replay
 from torchpolicy.policy.batches import read_leaves, refuse
 from torchpolicy.policy.building import building
-from torchpolicy.policy.policy import spaces_of
+from torchpolicy.policy.policy import TorchPolicy, spaces_of
 from torchpolicy.seeding import Stream, derive_seed
 from torchpolicy.spaces.checks import Checker
 from torchpolicy.spaces.columns import NEXT
 from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces, Tensors, as_tensors
 from torchpolicy.spaces.masks import MASK, MaskLayout
+from torchpolicy.spaces.observations import is_image
 
 
 class Prediction(NamedTuple):
@@ -36,14 +39,20 @@ class Prediction(NamedTuple):
 class Dynamics:
     """Get one from `torchpolicy.load_dynamics`."""
 
-    def __init__(self, env: Spaces, config: Config, weights: Arrays | None = None) -> None:
-        self.spaces, self.config = env, config
+    def __init__(self, env: Spaces, config: Config, model: DynamicsModel | CountModel) -> None:
+        self.spaces, self.config, self.model = env, config, model
         self._obs, self._actions = Leaves("obs", env.observation), Leaves("action", env.action)
+
+    @classmethod
+    def of_ensemble(
+        cls, env: Spaces, config: Config, weights: Arrays | None, device: torch.device = CPU
+    ) -> "Dynamics":
         with torch.random.fork_rng(devices=[]), building(config, weights):
             torch.default_generator.manual_seed(derive_seed(config.seed, Stream.DYNAMICS))
-            self.model = DynamicsModel(env, config)
+            model = DynamicsModel(env, config)
         if weights is not None:
-            self.set_weights(weights)
+            model.set_weights(weights)
+        return cls(env, config, model.to(device))
 
     @cached_property
     def functions(self) -> dict[str, tuple[Target, Callable[..., Any]]]:
@@ -121,7 +130,27 @@ class Dynamics:
     def from_state(cls, state: dict[str, Any], origin: Origin) -> "Dynamics":
         """From a whole checkpoint."""
         origin.check(config := parse(state["config"]), "settings")
-        return cls(spaces_of(state), config, state["training"]["algorithm"]["dynamics"]["weights"])
+        saved, env = state["training"]["algorithm"], spaces_of(state)
+        if "weights" in saved["dynamics"]:
+            return cls.of_ensemble(env, config, saved["dynamics"]["weights"])
+        replay = Replay(env, len(saved["replay"]["columns"]["rewards"]), train_ratio=1, seed=0)
+        replay.load_state(saved["replay"])
+        model = CountModel(env, replay, config.env.action_masks)
+        model.update()
+        return cls(env, config, model)
 
-    def set_weights(self, weights: dict[str, np.ndarray]) -> None:
-        self.model.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
+
+def refuse_what_has_no_model(policy: TorchPolicy) -> None:
+    network = policy.network
+    for name, leaf in network.obs.items():
+        if leaf.is_box and is_image(leaf, "auto"):
+            raise UserError(
+                f"loss=dyna cannot model images, and {name} has shape {leaf.shape}.\n"
+                "Use loss=ppo; or, if it is no image, gymnasium.wrappers.FlattenObservation."
+            )
+    if "episode_start" in network.env_inputs:
+        raise UserError(
+            "loss=dyna imagines from single states, so it cannot train a recurrent model or use "
+            "model.prev_action or model.prev_reward.\nUse model=auto, with "
+            "gymnasium.wrappers.FrameStackObservation if the state is hidden; or use loss=ppo."
+        )

@@ -1,28 +1,36 @@
 """A dynamics model as a tensor env, whose episodes branch off from real states."""
 
 import math
+import os
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchpolicy.algorithms.dyna.behaviour import Behaviour
 from torchpolicy.algorithms.dyna.dynamics import Dynamics
+from torchpolicy.algorithms.dyna.model import DynamicsModel
+from torchpolicy.devices import moved
+from torchpolicy.envs.simulator import STATE
 from torchpolicy.envs.tensor import TensorEnvs
 from torchpolicy.envs.tensor_env import TensorEnv
 from torchpolicy.experience.replay import Replay
 from torchpolicy.fastpath import Modes
 from torchpolicy.spaces.columns import NEXT
-from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors
+from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors, as_tensors
 from torchpolicy.spaces.masks import MASK
+
+LANDMARKS = 256
 
 
 class Rules(NamedTuple):
     horizon: int
     penalty: float = math.inf  # if finite, leaving the valid range terminates an episode with it
     max_novelty: float = math.inf  # past this an episode is cut, and the critic takes over
-    curiosity: float = 0.0  # the reward for each e-fold of novelty
+    curiosity: float = 0.0  # the reward for a state's distance from the real ones
     reward_clip: float = math.inf
+    pessimism: float = 0.0  # the cost of novelty above 1. With any, max_novelty brings the penalty
 
 
 class Imagined(TensorEnv):
@@ -30,16 +38,23 @@ class Imagined(TensorEnv):
 
     float_type = None
     rules: Tensor
+    landmarks: Tensor  # the features of some real states, if it may be curious
     extremes: Tensor  # of what each of the user's functions has returned
 
-    def __init__(self, dynamics: Dynamics, replay: Replay) -> None:
+    def __init__(self, dynamics: Dynamics, replay: Replay, behaviour: Behaviour | None) -> None:
+        """With a `behaviour`, an action that it would not take is novel too."""
         super().__init__()
+        self.behaviour = behaviour
         self.observation_space, self.action_space, _ = dynamics.spaces
         self._obs = Leaves("obs", self.observation_space)
         self._actions = Leaves("action", self.action_space)
         self.model, self._dynamics, self._replay = dynamics.model, dynamics, replay
         self._starts, self.calls_users_code = np.zeros(1, int), bool(dynamics.functions)
-        device = self.model.device
+        self.calls_users_code |= behaviour is not None and behaviour.calls_users_code
+        device, features = self.model.device, 0
+        if getattr(dynamics.config.settings.imagination, "curiosity", 0) and behaviour is None:
+            features = self.model.num_features if isinstance(self.model, DynamicsModel) else 0
+        self.register_buffer("landmarks", torch.zeros(LANDMARKS, features, device=device))
         self.register_buffer("rules", torch.tensor(Rules(1), device=device))
         self.register_buffer("extremes", torch.zeros(len(dynamics.functions), 2, device=device))
 
@@ -52,22 +67,40 @@ class Imagined(TensorEnv):
         return self.model.noise(rng, count) | {"ending": rng.random(count, np.float32)}
 
     def step(self, state: Tensors, action: Any, noise: Tensors) -> tuple[Tensors, Tensor, Tensor]:
-        _, penalty, _, curiosity, limit = self.rules.unbind()
+        _, penalty, max_novelty, curiosity, limit, pessimism = self.rules.unbind()
         actions = {name: leaf.pick(action) for name, leaf in self._actions.items()}
         outputs = self._dynamics.step(state | actions | noise)
         for index, name in enumerate(self._dynamics.functions):
             values = torch.cat([self.extremes[index], outputs[name]])
             self.extremes[index] = torch.stack([values.min(), values.max()])
         novelty = outputs["novelty"]
-        reward = outputs["reward"].clamp(-limit, limit) + curiosity * novelty.clamp(min=1).log()
+        reward, lost = outputs["reward"].clamp(-limit, limit), outputs["out_of_range"]
+        if self.landmarks.numel():
+            reward = reward + curiosity * (
+                novelty.clamp(min=1).log() if os.environ.get("OLDCUR") else self._distance(outputs)
+            )
+        if self.behaviour is not None:
+            novelty = novelty.maximum(self.behaviour.novelty(state | actions))
+            reward = reward - pessimism * (novelty - 1).clamp(min=0)
+            lost = lost | ((novelty > max_novelty) & (pessimism > 0))
         terminated = noise["ending"] < outputs["termination"]
-        lost = outputs["out_of_range"] & ~terminated & (penalty < math.inf)
+        lost = lost & ~terminated & (penalty < math.inf) & (not os.environ.get("NOWALL"))
         following = {name: outputs[NEXT + name] for name in self._replay.states}
         return (
             following | {"novelty": novelty},
             reward.where(~lost, reward + penalty),
             terminated | lost,
         )
+
+    def _features(self, rows: Tensors, prefix: str = "") -> Tensor:
+        assert isinstance(self.model, DynamicsModel)
+        return self.model.states.features(rows, prefix)
+
+    def _distance(self, outputs: Tensors) -> Tensor:
+        """From each next state to the nearest landmark, in standard deviations."""
+        features, landmarks = self._features(outputs, NEXT), self.landmarks
+        nearest = torch.addmm(landmarks.square().sum(1), features, landmarks.T, alpha=-2).amin(1)
+        return (nearest + features.square().sum(1)).clamp(min=0).sqrt()
 
     def observe(self, state: Tensors) -> Any:
         return self._obs.nest(state)
@@ -83,6 +116,9 @@ class Imagined(TensorEnv):
         """`starts` are the rows of the replay that episodes may start from."""
         self._starts = starts
         self.rules.copy_(torch.tensor(rules))
+        if rules.curiosity:
+            rows = self._replay.rows(np.linspace(0, self._replay.size - 1, LANDMARKS).astype(int))
+            self.landmarks.copy_(self._features(moved(as_tensors(rows), self.model.device)))
         self.extremes.zero_()  # programs are tried out before the first fit, on states at infinity
 
     def check_functions(self) -> None:
@@ -93,10 +129,18 @@ class Imagined(TensorEnv):
 class ImaginedEnvs(TensorEnvs):
     clips_rewards = True  # but not its penalties
 
-    def __init__(self, dynamics: Dynamics, replay: Replay, count: int, modes: Modes) -> None:
-        self.imagined = Imagined(dynamics, replay)
+    def __init__(
+        self,
+        dynamics: Dynamics,
+        replay: Replay,
+        count: int,
+        modes: Modes,
+        behaviour: Behaviour | None = None,
+    ) -> None:
+        self.imagined = Imagined(dynamics, replay, behaviour)
         super().__init__("the dynamics model", self.imagined, count, dynamics.spaces.masked, modes)
         self._checks_masks, self._floats_suffice = False, True  # it may imagine an empty mask
+        self.novelty = self.carried[f"{STATE}.novelty"]  # of the last step, or 0 after an ending
 
     def check(self) -> None:
         self.imagined.check_functions()

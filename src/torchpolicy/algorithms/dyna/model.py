@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
-from torchpolicy.algorithms.dyna.settings import DynaSettings
+from torchpolicy.algorithms.dyna.settings import ModelSettings
 from torchpolicy.config.schema import Config
 from torchpolicy.devices import moved
 from torchpolicy.losses.dynamics import euclidean_norm, gaussian_likelihood, squared_error
@@ -44,7 +44,7 @@ class DynamicsModel(nn.Module):
 
     def __init__(self, env: Spaces, config: Config) -> None:
         super().__init__()
-        run: DynaSettings = config.settings
+        run: ModelSettings = config.settings
         self.config = settings = run.dynamics
         self.states, self.actions = States(env), ActionEncoder("action", env.action)
         size, dtype = self.states.size, self.states.dtype
@@ -53,11 +53,11 @@ class DynamicsModel(nn.Module):
         self.rewards = Normalizer(1, constant_gain=1e4)
         self._gaussian = settings.objective == "gaussian"
         self._shares = [size, size * self._gaussian, self.states.num_logits]
-        features = size + self.states.num_logits
+        self.num_features = features = size + self.states.num_logits
         inputs = features + self.actions.size
         self.transition = Ensemble(settings.members, [inputs, *settings.hidden, sum(self._shares)])
         self.outcome = Ensemble(1, [inputs + features, *OUTCOME_HIDDEN, 2])
-        self._has_dataset = bool(run.data_source)
+        self._has_dataset = bool(run.data_source or config.init_from)
         self._learns_reward = run.loss.predict_reward
         self._learns_ending = run.loss.termination_function is None
 
@@ -73,6 +73,9 @@ class DynamicsModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.seen.device
+
+    def set_weights(self, weights: Arrays) -> None:
+        self.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
 
     def observe(self, rows: Tensors) -> None:
         """Adds new transitions to the statistics."""

@@ -3,11 +3,14 @@
 import inspect
 import math
 from itertools import pairwise
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
+from omegaconf import OmegaConf
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from torchpolicy.algorithms.minibatches import EpochLoss, EpochSettings
+from torchpolicy.config.composition import CONF
+from torchpolicy.config.flat import flatten
 from torchpolicy.config.schema import (
     Config,
     NamedTarget,
@@ -16,12 +19,27 @@ from torchpolicy.config.schema import (
     Section,
     Width,
 )
-from torchpolicy.config.settings import Workload
+from torchpolicy.config.settings import Settings, Workload
 from torchpolicy.config.targets import locate
 from torchpolicy.errors import UserError
 
+FEWEST_ROUNDS, ROUND_LENGTHS = 10, (50, 250)
+# What a null stands for: with real steps, and with none.
+NULLS: dict[str, tuple[Any, Any]] = {
+    "loss.gamma": (0.98, 0.99),
+    "loss.entropy_coeff": (0.01, 0.0),
+    "dynamics.updates": (500, 3000),
+    "dynamics.batch_size": (64, 128),
+    "dynamics.hidden": ([64, 64, 64], [128, 128, 128]),
+    "imagination.iterations": (20, 300),
+    "imagination.horizon": (16, 32),
+    "optimizer.lr": (3e-3, 1e-3),
+}
+_OF_EVERY_PLANNER = "loss.gamma", "loss.algorithm", "dynamics.every"
+_OF_PPO = "loss", "dynamics", "imagination", "rollout_length", "minibatch_size", "epochs"
 
-class DynaLoss(EpochLoss):
+
+class ModelLoss(Section):
     train_set_ratio: float = Field(1.0, gt=0, le=1)
     predict_reward: bool = True
     reward_function: NamedTarget | None = None
@@ -39,39 +57,28 @@ class DynamicsConfig(Section):
     optimizer: OptimizerConfig
     grad_clip: PositiveFloat | None
 
+    @property
+    def weights(self) -> int:
+        return self.members * sum(a * b for a, b in pairwise(self.hidden))
+
 
 class ImaginationConfig(Section):
-    iterations: NonNegativeInt
     num_envs: PositiveInt = Field(le=65_536)
     horizon: Scheduled
-    max_novelty: PositiveFloat | None
-    curiosity: NonNegativeFloat
 
 
-class Data(Section):
-    source: str | None
+class ModelSettings(Settings):
+    """Of any algorithm that learns a model."""
 
-
-class DynaSettings(EpochSettings):
-    loss: DynaLoss
+    loss: ModelLoss
     dynamics: DynamicsConfig
     imagination: ImaginationConfig
-    data: Data
 
     may_change: ClassVar[tuple[str, ...]] = (
-        *(*EpochSettings.may_change, "imagination", "dynamics.every", "dynamics.updates"),
-        *("dynamics.batch_size", "dynamics.optimizer.lr"),
+        *("imagination", "dynamics.every", "dynamics.updates", "dynamics.batch_size"),
+        "dynamics.optimizer.lr",
     )
-    fixed: ClassVar[tuple[str, ...]] = (*EpochSettings.fixed, "loss.predict_reward")
-
-    def rollout_size(self, config: Config) -> int:
-        return self.imagination.num_envs * self.rollout_length
-
-    def workload(self, config: Config) -> Workload:
-        work, dynamics = super().workload(config), self.dynamics
-        imagined = self.imagination.iterations * work.rollout_rows / dynamics.every  # a real step
-        weights = dynamics.members * sum(a * b for a, b in pairwise(dynamics.hidden))
-        return work._replace(updates=work.updates * imagined, other_weights=weights)
+    fixed: ClassVar[tuple[str, ...]] = ("loss.predict_reward",)
 
     def check(self, config: Config) -> None:
         super().check(config)
@@ -103,3 +110,64 @@ class DynaSettings(EpochSettings):
             raise UserError(f"dynamics.elites must be at most dynamics.members={dynamics.members}.")
         if any(not 1 <= steps < math.inf for _, steps in self.imagination.horizon):
             raise UserError("imagination.horizon must be at least 1.")
+
+
+class DynaLoss(ModelLoss, EpochLoss):
+    pass
+
+
+class PpoImagination(ImaginationConfig):
+    iterations: NonNegativeInt
+    max_novelty: PositiveFloat | None
+    curiosity: NonNegativeFloat
+    pessimism: NonNegativeFloat = 0
+
+
+class Data(Section):
+    source: str | None
+    actions: Literal["auto", "discrete", "continuous"] = "auto"
+
+
+class DynaSettings(ModelSettings, EpochSettings):
+    loss: DynaLoss
+    imagination: PpoImagination
+    data: Data
+    planner: Literal["auto", "counts", "ppo"] = "ppo"
+
+    may_change: ClassVar[tuple[str, ...]] = *ModelSettings.may_change, *EpochSettings.may_change
+    fixed: ClassVar[tuple[str, ...]] = *ModelSettings.fixed, *EpochSettings.fixed
+
+    @classmethod
+    def fill(cls, values: dict[str, Any], total_steps: float) -> None:
+        super().fill(values, total_steps)
+        if values.get("planner") in ("auto", "counts") and (key := _set_for_ppo(values)):
+            if values["planner"] == "counts":
+                raise UserError(f"{key} has no effect with planner=counts. Remove one of them.")
+            values["planner"] = "ppo"
+        if is_offline := total_steps == 0:
+            values["loss"]["algorithm"], values["total_steps"] = "dyna_offline", 1
+        low, high = ROUND_LENGTHS
+        every = min(max(total_steps // FEWEST_ROUNDS, low), high)
+        for key, pair in (NULLS | {"dynamics.every": (every, high)}).items():
+            section, name = key.split(".")
+            if isinstance(values.get(section), dict) and values[section].get(name, 0) is None:
+                values[section][name] = pair[is_offline]
+
+    def rollout_size(self, config: Config) -> int:
+        return self.imagination.num_envs * self.rollout_length
+
+    def workload(self, config: Config) -> Workload:
+        work, dynamics = super().workload(config), self.dynamics
+        imagined = self.imagination.iterations * work.rollout_rows / dynamics.every  # a real step
+        return work._replace(updates=work.updates * imagined, other_weights=dynamics.weights)
+
+
+def _set_for_ppo(values: dict[str, Any]) -> str | None:
+    """A key that only PPO in an ensemble has a use for, if one differs from its default."""
+    defaults: Any = OmegaConf.to_container(OmegaConf.load(CONF / "loss/dyna.yaml"))
+    usual = flatten(defaults)
+    for key, value in flatten(values).items():
+        is_ppos = key.partition(".")[0] in (*_OF_PPO, "postprocess")
+        if is_ppos and key not in _OF_EVERY_PLANNER and usual.get(key) != value:
+            return key
+    return None

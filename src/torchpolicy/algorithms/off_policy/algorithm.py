@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torchpolicy.algorithms.base import Algorithm, Setup
-from torchpolicy.algorithms.off_policy.sampling import Sampler
+from torchpolicy.algorithms.off_policy.sampling import Sampler, Share
 from torchpolicy.algorithms.off_policy.scales import Scales
 from torchpolicy.algorithms.off_policy.settings import OffPolicySettings, SacSettings, no_memory
 from torchpolicy.config.schema import Config
@@ -152,11 +152,21 @@ class OffPolicy(Algorithm):
         gamma = value_at(self.settings.loss.gamma, self.steps)
         if not self.busy:
             self._collect(gamma)
-        if count := min(int(self._owed), len(self._sampler.rows)):
-            self._sampler.fill(count, self._replay, self._dataset, gamma)
-            for rows in self._sampler.rows[:count]:
-                self._learner.apply_and_log(self._learner.gradient(self.steps, rows), self.steps)
-                self._owed -= 1
+        if self.busy:
+            self._learn(gamma)
+
+    def _shares(self) -> list[Share]:
+        recency, share = self.settings.replay.recency, self.settings.data.share
+        if self._dataset is None:
+            return [Share(self._replay, 1.0, recency)]
+        return [Share(self._replay, 1 - share, recency), Share(self._dataset, share)]
+
+    def _learn(self, gamma: float) -> None:
+        count = min(int(self._owed), len(self._sampler.rows))
+        self._sampler.fill(count, self._shares(), gamma)
+        for rows in self._sampler.rows[:count]:
+            self._learner.apply_and_log(self._learner.gradient(self.steps, rows), self.steps)
+            self._owed -= 1
 
     def _collect(self, gamma: float) -> None:
         replay, steps = self.settings.replay, self._explorer.steps
@@ -192,7 +202,7 @@ def _with_known_next_masks(steps: Arrays) -> Arrays:
 
 
 class SAC(OffPolicy):
-    Settings = SacSettings
+    Settings: ClassVar[type[SacSettings]] = SacSettings
 
     @classmethod
     def complete(cls, config: Config, spaces: Spaces, dataset: Dataset | None) -> dict[str, Any]:

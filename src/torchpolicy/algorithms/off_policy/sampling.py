@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,14 @@ log = logging.getLogger(__name__)
 MOST_BYTES = 8 * 2**20  # of the minibatches that are drawn at once, unless one is larger
 
 
+class Share(NamedTuple):
+    """Of each minibatch."""
+
+    ring: Ring
+    share: float
+    recency: float = 1.0
+
+
 class Sampler(Stateful):
     """`batch` holds several minibatches end to end, since one draw for all costs little more."""
 
@@ -40,12 +48,13 @@ class Sampler(Stateful):
         self._gave_up = False  # on hindsight
         self._ratio = HINDSIGHT if (ratio := settings.replay.hindsight) == "auto" else ratio
 
-    def fill(self, count: int, replay: Ring, dataset: Ring | None, gamma: float) -> None:
+    def fill(self, count: int, shares: list[Share], gamma: float) -> None:
         """The first `count` minibatches, each with the same shares."""
         settings, rng, first = self._settings, self._rng, 0
-        from_data = round(settings.minibatch_size * settings.data.share) if dataset else 0
-        shares = [(replay, settings.minibatch_size - from_data, settings.replay.recency)]
-        for ring, size, recency in shares + ([(dataset, from_data, 1.0)] if dataset else []):
+        total = 0.0
+        for ring, share, recency in shares:
+            total += share
+            size = round(settings.minibatch_size * total) - first
             relabelled = round(size * self._ratio / (self._ratio + 1)) if self.hindsight else 0
             if real := size - relabelled:
                 places = ring.draw(rng, count * real, recency)

@@ -1,0 +1,44 @@
+"""A clone of the behaviour in a dataset, which tells how far an action is from those logged."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchpolicy.devices import moved
+from torchpolicy.policy.network import Network
+from torchpolicy.runs.stateful import Stateful
+from torchpolicy.spaces.leaves import Tensors
+
+
+class Behaviour(nn.Module, Stateful):
+    usual: Tensor  # the surprise that 95% of the logged actions stay under, or 1
+
+    def __init__(self, network: Network, calls_users_code: bool) -> None:
+        super().__init__()
+        self.network, self.calls_users_code = copy.deepcopy(network), calls_users_code
+        self.requires_grad_(False).register_buffer("usual", torch.ones((), device=network.device))
+
+    @torch.no_grad()
+    def log_prob(self, rows: Tensors) -> tuple[Tensor, Tensor]:
+        """Of the rows' actions, and of the most likely ones."""
+        rows, distribution = moved(rows, self.usual.device), self.network.distribution
+        logits = self.network(rows)[0]
+        samples = distribution.from_env(rows, "action"), distribution.choose(logits, {})
+        return distribution.log_prob(logits, samples[0]), distribution.log_prob(logits, samples[1])
+
+    def calibrate(self, rows: Tensors) -> None:
+        taken, best = self.log_prob(rows)
+        self.usual.copy_((best - taken).quantile(0.95).clamp(min=1))
+
+    def novelty(self, rows: Tensors) -> Tensor:
+        """For a Gaussian: the action's distance from the mean, over what is usual."""
+        taken, best = self.log_prob(rows)
+        return ((best - taken) / self.usual).clamp(0, 1e4).sqrt()
+
+    def state(self) -> Any:
+        return self.state_dict()
+
+    def load_state(self, state: Any) -> None:
+        self.load_state_dict({name: torch.tensor(x) for name, x in state.items()})
