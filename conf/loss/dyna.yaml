@@ -14,7 +14,7 @@ loss:
   value_coeff: 0.5
   entropy_coeff: null         # null: 0.01; 0
   normalize_advantages: true
-  train_set_ratio: 0.9        # of the real steps; the rest validate the model
+  train_set_ratio: null       # of the real steps; the rest validate the model; null: 0.97; 0.9
   predict_reward: true        # false needs a reward_function
   reward_function: null       # my_module.reward, called with (obs, action, next_obs)
   termination_function: null  # likewise; null: the model predicts it
@@ -32,11 +32,11 @@ dynamics:
     weight_decay: 0.01
   grad_clip: 10
 imagination:
-  iterations: null  # after each fit, each one rollout and its epochs; null: 20; 300
+  iterations: null  # after each fit, each one rollout and its epochs; null: 30; 300
   num_envs: 256
   horizon: null   # the longest imagined episode: a number, or (real step, value) points; null: 16; 32
-  max_novelty: 3  # cuts an episode where the members disagree this many times more than is usual
-  curiosity: 2    # rewards states far from those seen, until the rewards show the way
+  max_novelty: null  # ends an episode at a step this many times as novel as is usual; null: never; 3
+  curiosity: 2    # rewards states far from those seen, in the first half of the run
   pessimism: 1    # with total_steps=0: the cost of a step that the data does not cover
 data:
   source: null    # seeds the replay: a Minari id or folder, or a .npz file
@@ -49,7 +49,7 @@ postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=
 minibatch_size: 1024
 epochs: 4
 optimizer:
-  lr: null        # null: 3e-3; 1e-3
+  lr: null        # null: 6e-3; 1e-3
 grad_clip: 0.5
 eval:
   every: 0

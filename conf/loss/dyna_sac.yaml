@@ -6,17 +6,20 @@ defaults:
 
 loss:
   algorithm: dyna_sac
-  gamma: 0.99
+  gamma: 0.995
+  n_step: 3
+  pessimism: 0.0  # with so many updates, the lower critic holds the policy at its first gait
   train_set_ratio: 0.97  # these, and the dynamics' keys, are as in loss=dyna
   predict_reward: true
   reward_function: null
   termination_function: null
+  action_cost: null  # null: from 0.3 to 0 over 30% of the run
 replay:
-  start: 1000
-  updates_per_step: 6
+  start: null  # null: a tenth of the run, up to 330
+  updates_per_step: null  # null: 100,000 in the run, and from 1 to 8 a step
   hindsight: 0
 dynamics:
-  every: 250
+  every: null  # null: a sixtieth of the run, from 100 to 1,000
   updates: 250
   batch_size: 128
   members: 4

@@ -14,7 +14,7 @@ loss:
 replay:
   capacity: 1_000_000
   start: null       # random steps before learning; null: a tenth of the run, up to 2,000
-  updates_per_step: 1
+  updates_per_step: null  # null: 1, or 2 under 10,000 steps
   recency: 3        # 1 draws all steps alike; more favours the newer ones
   hindsight: auto   # relabelled steps for each real one; auto: 4 in a goal env
 data:

@@ -2,17 +2,17 @@
 
 import argparse
 import shutil
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
 
-from launch import CORES, ROOT, UNEVALUATED, chosen, evaluated, install, ours, peer
+from launch import CORES, ROOT, UNEVALUATED, chosen, evaluated, install, ours
 from tables import header, over_seeds, row
 
 from torchpolicy.reports.curves import draw
 
 RUNS = ROOT / "outputs/benchmarks"
+THRIFTY = "loss=sac replay.updates_per_step"  # SAC at its most sample-efficient
 # For each row: how many seeds, and the overrides.
 LEARNING = {
     "a3c-cartpole": (10, "loss=a3c env.id=CartPole-v1 total_steps=250000"),
@@ -31,17 +31,29 @@ LEARNING = {
     "tuned-hopper": (3, "experiment=ppo_hopper"),
     "tuned-halfcheetah": (3, "experiment=ppo_halfcheetah"),
     "tuned-walker": (3, "experiment=ppo_walker"),
-    "dyna-pendulum": (5, "loss=dyna env.id=Pendulum-v1 total_steps=2000"),
-    "dyna-cartpole": (5, "loss=dyna env.id=CartPole-v1 total_steps=2000"),
-    "dyna-acrobot": (5, "loss=dyna env.id=Acrobot-v1 total_steps=2000"),
-    "dyna-inverted": (5, "loss=dyna env.id=InvertedPendulum-v5 total_steps=2000"),
-    "dyna-hopper": (3, "experiment=dyna_hopper"),
+    "tuned-dyna-hopper": (3, "experiment=dyna_hopper"),
+    "dyna-cliff": (5, "loss=dyna env.id=CliffWalking-v1 total_steps=2000"),
+    "dyna-lake": (5, "loss=dyna env.id=FrozenLake-v1 total_steps=10000"),
+    "dyna-taxi": (5, "loss=dyna env.id=Taxi-v4 total_steps=15000"),
+    "dyna-pendulum": (5, "loss=dyna env.id=Pendulum-v1 total_steps=1000"),
+    "dyna-cartpole": (5, "loss=dyna env.id=CartPole-v1 total_steps=1000"),
+    "dyna-acrobot": (5, "loss=dyna env.id=Acrobot-v1 total_steps=1000"),
+    "dyna-inverted": (5, "loss=dyna env.id=InvertedPendulum-v5 total_steps=1000"),
+    "dyna-halfcheetah": (5, "loss=dyna env.id=HalfCheetah-v5 total_steps=20000"),
+    "dyna-hopper": (5, "loss=dyna env.id=Hopper-v5 total_steps=30000"),
+    "dyna-walker": (5, "loss=dyna env.id=Walker2d-v5 total_steps=50000"),
+    "thrifty-pendulum": (5, f"{THRIFTY}=16 env.id=Pendulum-v1 total_steps=1000"),
+    "thrifty-inverted": (5, f"{THRIFTY}=16 env.id=InvertedPendulum-v5 total_steps=1000"),
+    "thrifty-halfcheetah": (2, f"{THRIFTY}=5 env.id=HalfCheetah-v5 total_steps=20000"),
+    "thrifty-hopper": (2, f"{THRIFTY}=4 env.id=Hopper-v5 total_steps=30000"),
+    "thrifty-walker": (2, f"{THRIFTY}=2 env.id=Walker2d-v5 total_steps=50000"),
     "sac-hopper": (5, "loss=sac env.id=Hopper-v5 total_steps=100000"),
     "sac-walker": (5, "loss=sac env.id=Walker2d-v5 total_steps=100000"),
     "sac-halfcheetah": (5, "loss=sac env.id=HalfCheetah-v5 total_steps=100000"),
     "sac-ant": (5, "loss=sac env.id=Ant-v5 total_steps=100000"),
     "sac-pendulum": (5, "loss=sac env.id=Pendulum-v1 total_steps=5000"),
     "sac-lander": (5, "loss=sac env.id=LunarLanderContinuous-v3 total_steps=100000"),
+    "short-hopper": (3, "loss=sac env.id=Hopper-v5 total_steps=50000"),
     "twice-hopper": (1, "loss=sac env.id=Hopper-v5 replay.updates_per_step=2"),
     "twice-walker": (1, "loss=sac env.id=Walker2d-v5 replay.updates_per_step=2"),
     "twice-halfcheetah": (1, "loss=sac env.id=HalfCheetah-v5 replay.updates_per_step=2"),
@@ -60,22 +72,29 @@ LEARNING = {
 }
 # For each figure: its rows.
 CURVES = {
-    "Pendulum-v1": ["dyna-pendulum", "ppo-pendulum", "a3c-pendulum"],
-    "Hopper-v5": ["dyna-hopper", "tuned-hopper", "ppo-hopper", "a3c-hopper"],
+    "Hopper-v5": ["tuned-dyna-hopper", "tuned-hopper", "ppo-hopper", "a3c-hopper"],
     "HalfCheetah-v5": ["tuned-halfcheetah", "ppo-halfcheetah"],
     "Walker2d-v5": ["tuned-walker", "ppo-walker"],
 }
 LONG_EPISODES = "hopper", "halfcheetah", "walker", "inverted", "ant"
+CHANCY = "-lake", "-taxi"
 
 
 def _train(name: str, seed: int) -> dict:
     run = RUNS / name / str(seed)
     shutil.rmtree(run, ignore_errors=True)
-    plotted = any(name in names for names in CURVES.values())
-    along_the_way = ("eval.every=null", "eval.episodes=5") if plotted else UNEVALUATED
-    overrides = *LEARNING[name][1].split(), *along_the_way, "threads=1", f"seed={seed}"
-    result = ours(*overrides, keep=run)
-    return result | {"return": evaluated(run, 20 if name.endswith(LONG_EPISODES) else 100, seed)}
+    overrides = LEARNING[name][1].split()
+    along_the_way = UNEVALUATED
+    if any(name in names for names in CURVES.values()):
+        along_the_way = "eval.every=null", "eval.episodes=5"
+    elif f"thrifty-{name.partition('-')[2]}" in LEARNING and name.startswith(("dyna", "thrifty")):
+        along_the_way = (
+            f"eval.every={int(overrides[-1].partition('=')[2]) // 10}",
+            "eval.episodes=3",
+        )
+    result = ours(*overrides, *along_the_way, "threads=1", f"seed={seed}", keep=run)
+    episodes = 20 if name.endswith(LONG_EPISODES) else 1000 if name.endswith(CHANCY) else 100
+    return result | {"return": evaluated(run, episodes, seed)}
 
 
 def first_command(options: argparse.Namespace) -> None:
@@ -119,16 +138,3 @@ def curves(options: argparse.Namespace) -> None:
             print(file)
         else:
             print(f"{env} needs `returns --only {' '.join(names)}` first.")
-
-
-def dyna_speed(options: argparse.Namespace) -> None:
-    """Seconds to a return of -200 on Pendulum-v1: our whole process, and SAC's training alone."""
-    header("Seed", "SAC steps", "SAC seconds", "DYNA return", "DYNA seconds", "Share")
-    for seed in range(options.repeats):
-        sac = peer("sb3", "sac", seed)
-        with tempfile.TemporaryDirectory() as folder:
-            run = *LEARNING["dyna-pendulum"][1].split(), f"seed={seed}"
-            seconds = ours(*run, keep=Path(folder))["process_seconds"]
-            score = evaluated(Path(folder), 100, seed)
-        times = f"{sac['seconds']:.1f}", f"{score:.1f}", f"{seconds:.1f}"
-        row(seed, f"{sac['steps']:,}", *times, f"{seconds / sac['seconds']:.2f}")

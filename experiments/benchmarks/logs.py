@@ -12,7 +12,7 @@ from worlds import proportional
 import torchpolicy
 
 ROWS, LANES = 200_000, 10
-MEDIOCRE = {"Hopper-v5": 1000, "HalfCheetah-v5": 2500}  # SAC is stopped at this return
+MEDIOCRE = {"Hopper-v5": 1400, "HalfCheetah-v5": 2500}  # SAC is stopped at this return
 Act = Callable[[np.ndarray, float], np.ndarray]  # of observations, and the share that is logged
 
 
@@ -45,7 +45,9 @@ def of_sac(env_id: str) -> dict[str, Act]:
     with tempfile.TemporaryDirectory() as folder:
         settings = {"loss": "sac", "env.id": env_id, "seed": 1000, "hydra.run.dir": folder}
         settings |= {"eval.every": 2500, "eval.episodes": 5, "eval.stop_at": MEDIOCRE[env_id]}
-        policy = torchpolicy.load(torchpolicy.train(settings, callbacks=[kept := Snapshots()]))
+        policy = torchpolicy.load(
+            torchpolicy.train(settings, callbacks=[kept := Snapshots()], quiet=True)
+        )
     rng, loaded = np.random.default_rng(0), [None]
 
     def act(obs: np.ndarray, index: int, noise: float) -> np.ndarray:

@@ -95,4 +95,5 @@ def proportional(obs: np.ndarray, gain: float | np.ndarray) -> np.ndarray:
 
 gym.register("DynaMaze-v0", DynaMaze, max_episode_steps=500)
 gym.register("Rooms-v0", Rooms, max_episode_steps=500)
+gym.register("GridRooms-v0", Rooms, max_episode_steps=500, kwargs={"continuous": False})
 gym.register("Plant-v0", Plant, max_episode_steps=200)

@@ -18,7 +18,7 @@ SMALL += ("compile=false", "eval.max_steps=20", "epochs=1")
 TINY = (*SMALL, "total_steps=60", "dynamics.every=20", "dynamics.updates=3")
 TINY += ("imagination.iterations=2", "rollout_length=4")
 FITTED = (*SMALL, "total_steps=60", "imagination.iterations=0", "dynamics.updates=150")
-FITTED += ("dynamics.optimizer.lr=0.02", "dynamics.objective=mse")
+FITTED += ("dynamics.every=60", "dynamics.optimizer.lr=0.02", "dynamics.objective=mse")
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,7 @@ def imagine(run, start, horizon, penalty=np.inf):
     """The first imagined episode from the observation `start`."""
     dynamics = torchpolicy.load_dynamics(run)
     replay = Replay(dynamics.spaces, 1, 1, seed=0)
-    replay.add({"obs": [[start]], "terminated": np.zeros(1, bool)})
+    replay.add({"obs": [[start]], "rewards": [1], "terminated": np.zeros(1, bool)})
     env = ImaginedEnvs(dynamics, replay, 1, Modes(compile=False))
     env.imagined.follow(np.zeros(1, int), Rules(horizon, penalty))
     env.reset([0])
@@ -227,11 +227,6 @@ def test_a_policy_from_another_run_is_not_made_curious(train):
     assert not same(replay_of(first), replay_of(others))
     start = *options, f"init_from={first}"
     assert same(*(replay_of(train(*start, f"imagination.curiosity={x}")) for x in (0, 9)))
-
-
-def test_a_reward_that_follows_the_state_needs_no_curiosity(train):
-    own = "loss.predict_reward=false", "loss.reward_function=toys.doubled", "env.id=Pendulum-v1"
-    assert same(*(replay_of(train(*TINY, *own, f"imagination.curiosity={x}")) for x in (1, 9)))
 
 
 def test_a_dataset_seeds_the_replay_and_a_clone_the_policy(train):

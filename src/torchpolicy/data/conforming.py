@@ -92,8 +92,13 @@ def infer_spaces(dataset: Dataset, actions: str) -> Spaces:
                     f"{fault.name} holds {fault.what} in {dataset.place(fault.row)}.\n"
                     "Correct or drop that row."
                 )
+    seen = dict(dataset.observations)
+    for later in (dataset.next_observations, dataset.final_observations):
+        for key, array in (later or {}).items():
+            if seen[key].ndim == 1 and seen[key].dtype.kind == array.dtype.kind != "f":
+                seen[key] = np.append(seen[key], array)  # a last state may be the highest
     return Spaces(
-        _nest({key: _observation_space(x) for key, x in dataset.observations.items()}),
+        _nest({key: _observation_space(x) for key, x in seen.items()}),
         _nest({key: _action_space(x, actions) for key, x in dataset.actions.items()}),
     )
 

@@ -66,6 +66,7 @@ class Explorer(Stateful):
         recorder.record_into(self._buffers)
         self.steps = {name: x for name, x in self._buffers.items() if name not in noise}
         self._cursor = 0  # the steps of an unfinished `collect`
+        self.taken = 0  # by the last one, even if it failed
         self._holding = np.zeros(env.num_envs, int)  # for how many more steps each repeats itself
         self.is_finished = False  # then a resume spends no step on bringing the envs back
         self._unused_state: dict[str, Any] | None = None
@@ -87,6 +88,7 @@ class Explorer(Stateful):
         if self._cursor == 0:
             self._plan(timestep, at_random)
         for t in range(self._cursor, self._length):
+            self.taken = t
             if stop.signal and t:  # at 0, a resume would plan again
                 self._cursor = t
                 return False
@@ -95,7 +97,7 @@ class Explorer(Stateful):
                 other = partial(self._ask, timestep + t * env.num_envs)
             if episodes := step(t, other):
                 self._tally.add_episodes(episodes, self._info_keys)
-        self._cursor = 0
+        self._cursor, self.taken = 0, self._length
         return True
 
     def _plan(self, timestep: int, at_random: bool) -> None:

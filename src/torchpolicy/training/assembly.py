@@ -65,7 +65,7 @@ def make_algorithm(
     config, source, modes = policy.config, resolved.source, plan.modes(policy, ranks.size)
     setup = Setup(policy, source, modes, resolved.dataset, plan.device(policy, ranks), ranks, stop)
     setup.stream = () if ranks.leads else (ranks.rank,)
-    if start and start["config"]["loss"]["algorithm"] == "dyna_offline":
+    if start and not start["has_critic"]:
         setup.start = start.get("training", {}).get("algorithm")
     if saved:
         setup.steps, setup.saved = (

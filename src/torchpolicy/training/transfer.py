@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gymnasium.spaces import Box, Space
 
 from torchpolicy.algorithms.fine_tuning import widen
-from torchpolicy.config.schema import ACTOR_CRITIC, Config
+from torchpolicy.config.schema import ACTOR_CRITIC, Config, ModelConfig
 from torchpolicy.config.targets import is_built_in
 from torchpolicy.config.validation import parse
 from torchpolicy.errors import UserError
@@ -14,6 +15,7 @@ from torchpolicy.policy.policy import TorchPolicy, spaces_of
 from torchpolicy.runs import checkpoints
 from torchpolicy.spaces.leaves import Arrays, Leaf, Leaves, Spaces
 from torchpolicy.spaces.observations import is_image
+from torchpolicy.training.action_bounds import in_other_bounds
 
 # These give no other meaning to the weights.
 _MAY_DIFFER = {"sequence_length", "init_log_std", "learn_std"}
@@ -25,14 +27,21 @@ def adopts(config: Config, source: Config) -> bool:
     if not config.traits.values_actions or config.model.target == source.model.target:
         return False
     model = source.model
-    is_plain = not (model.core or model.prev_action or model.prev_reward or model.distribution)
-    if model.target != ACTOR_CRITIC or not is_plain or model.critic_only:
+    if not _has_plain_actor(model) or model.core or model.prev_reward or model.critic_only:
         raise UserError(
             f"loss={config.loss.algorithm} can start from a run of its own model, or of the "
             f"built-in actor-critic with no memory, but {config.init_from} has another.\n"
             "Record that run, and pass the dataset as data.source."
         )
     return is_built_in(config.model)
+
+
+def _has_plain_actor(model: ModelConfig) -> bool:
+    return model.target == ACTOR_CRITIC and not (model.prev_action or model.distribution)
+
+
+def _guessed_spaces(state: dict[str, Any]) -> bool:
+    return not state["has_critic"] and state["config"]["env"]["id"] is None
 
 
 def read_start(config: Config) -> dict[str, Any] | None:
@@ -42,7 +51,9 @@ def read_start(config: Config) -> dict[str, Any] | None:
 def initialize_from(policy: TorchPolicy, saved: dict[str, Any], path: Path) -> None:
     """Takes the weights and normalisers of another run."""
     # The weights do not depend on masks, so a new run may begin or cease to use them.
-    spaces = spaces_of(saved)._replace(masked=policy.spaces.masked)
+    spaces, weights = spaces_of(saved)._replace(masked=policy.spaces.masked), saved["weights"]
+    if _guessed_spaces(saved) and _has_plain_actor(model := parse(saved["config"]).model):
+        spaces, weights = in_other_bounds(spaces, weights, model, policy.spaces.action)
     check_spaces(spaces, policy.spaces, path, saved)
     theirs, ours = (
         config.model.model_dump(by_alias=True) for config in (parse(saved["config"]), policy.config)
@@ -60,9 +71,7 @@ def initialize_from(policy: TorchPolicy, saved: dict[str, Any], path: Path) -> N
     ]
     if not differences:
         try:
-            policy.set_weights(
-                _adopted(policy, saved["weights"]) if takes_actor else saved["weights"]
-            )
+            policy.set_weights(_adopted(policy, weights) if takes_actor else weights)
             if policy.config.fine_tune is not None:
                 widen(policy, policy.config.fine_tune.min_std)
             return
@@ -93,15 +102,28 @@ def check_spaces(
     current: Spaces,
     path: Path | str,
     state: dict[str, Any] | None = None,
-    any_bounds: bool = False,
+    only_acts: bool = False,
 ) -> None:
-    """With the checkpoint's `state`, allows for a clone that guessed its observations' bounds."""
-    fix = "Check env.id, env.kwargs and env.wrappers."
-    if state and not state["has_critic"] and state["config"]["env"]["id"] is None:
-        fix = "It was cloned with no env, so its spaces may be guesses: clone it with env.id=ID."
+    """With the checkpoint's `state`, allows for bounds that were guessed from data."""
+    fix, any_bounds = "Check env.id, env.kwargs and env.wrappers.", only_acts
+    if state and _guessed_spaces(state):
+        fix = "It was trained with no env, so its spaces may be guesses: train it with env.id=ID."
         any_bounds = True
+        if only_acts and _lies_within(saved.action, current.action):
+            saved = saved._replace(action=current.action)
     if difference := misfit(saved, current, any_bounds):
         raise UserError(f"the env does not fit the policy in {path}: {difference}.\n{fix}")
+
+
+def _lies_within(guessed: Space, real: Space) -> bool:
+    def fits(inner: Any, outer: Any) -> bool:
+        both = isinstance(inner, Box) and isinstance(outer, Box)
+        return bool(
+            outer.contains(inner.low) and outer.contains(inner.high) if both else inner == outer
+        )
+
+    inner, outer = Leaves("", guessed), Leaves("", real)
+    return list(inner) == list(outer) and all(fits(inner[k].space, outer[k].space) for k in inner)
 
 
 def misfit(policy: Spaces, env: Spaces, any_bounds: bool) -> str | None:

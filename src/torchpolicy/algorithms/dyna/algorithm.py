@@ -25,9 +25,8 @@ from torchpolicy.seeding import Stream
 from torchpolicy.spaces.leaves import Leaves, Spaces
 
 TRIAL_EPISODES = 16
-CURIOUS_SHARE = 0.5  # of the run, where only actions have been seen to pay or cost
-# From so many continuous actions and real steps on, SAC does better than PPO.
-LARGE_BODY, LONG_RUN = 3, 10_000
+CURIOUS_SHARE = 0.5  # of the run
+LARGE_BODY = 3  # continuous actions, from which on SAC does better than PPO
 
 
 class Dyna(Algorithm):
@@ -61,8 +60,7 @@ class Dyna(Algorithm):
         if start is not None:
             return "dyna_sac" if start.loss.algorithm in ("sac", "dyna_sac") else None
         boxes = [leaf.space for leaf in Leaves("action", spaces.action).values() if leaf.is_box]
-        is_large = sum(math.prod(box.shape) for box in boxes) >= LARGE_BODY
-        return "dyna_sac" if is_large and config.total_steps >= LONG_RUN else None
+        return "dyna_sac" if sum(math.prod(box.shape) for box in boxes) >= LARGE_BODY else None
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -173,19 +171,16 @@ class Dyna(Algorithm):
             self._iteration = 0
 
     def _curiosity(self, planner: PpoPlanner) -> float:
-        """It lasts while neither rewards nor endings tell one state from another."""
+        """It fades, unless every reward has been the same; and stops once endings show the way."""
         model, config = planner.fitter.model, self.config
-        lowest, highest = model.seen_rewards.ravel().tolist()
         # A policy from elsewhere may already be avoiding every ending.
-        if (model.endings and (lowest or highest)) or config.init_from:
+        if model.endings_matter() or config.init_from:
             return 0.0
-        if lowest == highest:
+        if not model.rewards_differ():
             return self.settings.imagination.curiosity
         left = 1 - self._round_start / (CURIOUS_SHARE * config.total_steps)
-        if left <= 0 or self.steps >= config.total_steps:
-            return 0.0
-        has_a_lead = planner.fitter.reward_follows_the_state()
-        return 0.0 if has_a_lead else self.settings.imagination.curiosity * left
+        is_over = left <= 0 or self.steps >= config.total_steps
+        return 0.0 if is_over else self.settings.imagination.curiosity * left
 
     def _imagined_return(self) -> float:
         planner, penalty = self._planner, math.inf

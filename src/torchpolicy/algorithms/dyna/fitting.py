@@ -56,8 +56,11 @@ class ModelFitter(Stateful):
         """Whether a fit is unfinished, or there has been none."""
         return self.learner.updates < max(self._fit[1], 1)
 
-    def fit(self, rng: np.random.Generator, timestep: int) -> dict[str, float]:
-        """A long one takes several calls, so that a run can stop between them."""
+    def fit(
+        self, rng: np.random.Generator, timestep: int, recency: float = 1.0
+    ) -> dict[str, float]:
+        """A long one takes several calls, so that a run can stop between them. A `recency` above
+        1 favours the newer steps, as `Ring.draw` does."""
         replay, config, learner = self._replay, self._config, self.learner
         if learner.updates >= self._fit[1]:
             for_data = min((replay.size - self._observed) // ROWS_FOR_AN_UPDATE, LONGEST_FIRST_FIT)
@@ -67,7 +70,7 @@ class ModelFitter(Stateful):
         # Each member draws its own rows.
         size = config.members * config.batch_size
         for update in range(learner.updates, min(learner.updates + UPDATES_AT_ONCE, end)):
-            rows = training[rng.integers(len(training), size=size)]
+            rows = training[(rng.power(recency, size) * len(training)).astype(int)]
             for name, array in self._batch.items():
                 replay.columns[name].take(rows, axis=0, out=array, mode="clip")
             lr = config.optimizer.lr * (1 - (1 - LAST_RATE) * (update - first) / (end - first))
@@ -120,14 +123,6 @@ class ModelFitter(Stateful):
             imagined = {name: outputs[NEXT + name] for name in states.leaves}
         error = states.features(imagined) - states.features(real, NEXT)
         return {"multi_step_error": error.square().mean().sqrt().item()}
-
-    def reward_follows_the_state(self) -> bool:
-        """Whether it varies when the action does not, and so can lead the policy by itself."""
-        rows = self._replay.rows(np.linspace(0, self._replay.size - 1, 128).astype(int))
-        fixed = {name: rows[name][:1].repeat(128, axis=0) for name in self.model.actions.leaves}
-        rewards = self._dynamics.step(as_tensors(rows | fixed))["reward"]
-        seen = self.model.rewards
-        return bool(rewards.std() > 0.5 * seen.var.sqrt() + 1e-6 * seen.mean.abs())
 
     def state(self) -> dict[str, Any]:
         return {

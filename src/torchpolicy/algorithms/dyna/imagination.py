@@ -1,7 +1,6 @@
 """A dynamics model as a tensor env, whose episodes branch off from real states."""
 
 import math
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors, as_tensors
 from torchpolicy.spaces.masks import MASK
 
 LANDMARKS = 256
+_ANY = -math.inf, math.inf
 
 
 class Rules(NamedTuple):
@@ -39,6 +39,7 @@ class Imagined(TensorEnv):
     float_type = None
     rules: Tensor
     landmarks: Tensor  # the features of some real states, if it may be curious
+    reward_ranges: Tensor  # of the real steps that went on, and of those that terminated
     extremes: Tensor  # of what each of the user's functions has returned
 
     def __init__(self, dynamics: Dynamics, replay: Replay, behaviour: Behaviour | None) -> None:
@@ -55,6 +56,7 @@ class Imagined(TensorEnv):
         if getattr(dynamics.config.settings.imagination, "curiosity", 0) and behaviour is None:
             features = self.model.num_features if isinstance(self.model, DynamicsModel) else 0
         self.register_buffer("landmarks", torch.zeros(LANDMARKS, features, device=device))
+        self.register_buffer("reward_ranges", torch.tensor([_ANY, _ANY], device=device))
         self.register_buffer("rules", torch.tensor(Rules(1), device=device))
         self.register_buffer("extremes", torch.zeros(len(dynamics.functions), 2, device=device))
 
@@ -74,17 +76,17 @@ class Imagined(TensorEnv):
             values = torch.cat([self.extremes[index], outputs[name]])
             self.extremes[index] = torch.stack([values.min(), values.max()])
         novelty = outputs["novelty"]
-        reward, lost = outputs["reward"].clamp(-limit, limit), outputs["out_of_range"]
+        terminated, lost = noise["ending"] < outputs["termination"], outputs["out_of_range"]
+        # Or a goal's reward could be had again and again from beside it.
+        low, high = self.reward_ranges[terminated.long()].unbind(1)
+        reward = outputs["reward"].clamp(low, high).clamp(-limit, limit)
         if self.landmarks.numel():
-            reward = reward + curiosity * (
-                novelty.clamp(min=1).log() if os.environ.get("OLDCUR") else self._distance(outputs)
-            )
+            reward = reward + curiosity * self._distance(outputs)
         if self.behaviour is not None:
             novelty = novelty.maximum(self.behaviour.novelty(state | actions))
             reward = reward - pessimism * (novelty - 1).clamp(min=0)
             lost = lost | ((novelty > max_novelty) & (pessimism > 0))
-        terminated = noise["ending"] < outputs["termination"]
-        lost = lost & ~terminated & (penalty < math.inf) & (not os.environ.get("NOWALL"))
+        lost = lost & ~terminated & (penalty < math.inf)
         following = {name: outputs[NEXT + name] for name in self._replay.states}
         return (
             following | {"novelty": novelty},
@@ -116,6 +118,11 @@ class Imagined(TensorEnv):
         """`starts` are the rows of the replay that episodes may start from."""
         self._starts = starts
         self.rules.copy_(torch.tensor(rules))
+        if not self._dynamics.functions:
+            real = self._replay.rows(slice(None))
+            seen = real["rewards"][~real["terminated"]], real["rewards"][real["terminated"]]
+            ranges = [(x.min().item(), x.max().item()) if len(x) else _ANY for x in seen]
+            self.reward_ranges.copy_(torch.tensor(ranges))
         if rules.curiosity:
             rows = self._replay.rows(np.linspace(0, self._replay.size - 1, LANDMARKS).astype(int))
             self.landmarks.copy_(self._features(moved(as_tensors(rows), self.model.device)))

@@ -102,6 +102,13 @@ class DynamicsModel(nn.Module):
         self.valid_range.copy_(fatal.where(self.survived != self.seen, open_ends))
         self.endings += rows["terminated"].sum()
 
+    def rewards_differ(self) -> bool:
+        return bool(self.seen_rewards[0] < self.seen_rewards[1])
+
+    def endings_matter(self) -> bool:
+        """Whether it has seen one, and a reward to win or lose by it."""
+        return bool(self.endings and self.seen_rewards.any())
+
     def loss(self, rows: Tensors) -> Tensor:
         """[members]. The rows are one share for each member, laid end to end."""
         rows = moved(rows, self.device)

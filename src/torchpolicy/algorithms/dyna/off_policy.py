@@ -16,7 +16,7 @@ from torchpolicy.algorithms.dyna.settings import ImaginationConfig, ModelLoss, M
 from torchpolicy.algorithms.off_policy.algorithm import SAC
 from torchpolicy.algorithms.off_policy.sampling import Share
 from torchpolicy.algorithms.off_policy.settings import ROWS_FOR_EACH_ENV, Returns, SacSettings
-from torchpolicy.config.schema import Config, Fraction
+from torchpolicy.config.schema import SAMPLING, Config, Fraction
 from torchpolicy.config.settings import Traits, Workload
 from torchpolicy.errors import UserError
 from torchpolicy.experience.actor import Actor
@@ -24,6 +24,12 @@ from torchpolicy.experience.ring import Ring
 from torchpolicy.runs.stateful import Attributes, Stateful
 from torchpolicy.schedules import interpolate
 from torchpolicy.seeding import Stream
+
+# A run takes about as long whatever its budget, so the fewer real steps, the more each is used.
+UPDATES, MOST_UPDATES_PER_STEP = 100_000, 8
+FITS, ROUND_LENGTHS = 60, (100, 1000)
+FIT_RECENCY = 2  # the newest steps are where the policy is going
+EARLY_STEPS = 100
 
 
 class SacModelLoss(ModelLoss, Returns):
@@ -41,6 +47,20 @@ class DynaSacSettings(ModelSettings, SacSettings):
 
     may_change: ClassVar[tuple[str, ...]] = *ModelSettings.may_change, *SacSettings.may_change
     fixed: ClassVar[tuple[str, ...]] = *ModelSettings.fixed, "imagination.num_envs"
+    # It learns so fast that it would keep whatever posture wild first steps threw it into.
+    most_random_steps: ClassVar[int] = 330
+    first_action_cost: ClassVar[float] = 0.3
+
+    @staticmethod
+    def updates_per_step_for(total_steps: float) -> float:
+        return min(max(UPDATES / max(total_steps, 1), 1), MOST_UPDATES_PER_STEP)
+
+    @classmethod
+    def fill(cls, values: dict[str, Any], total_steps: float) -> None:
+        super().fill(values, total_steps)
+        dynamics = values.get("dynamics")
+        if isinstance(dynamics, dict) and dynamics.get("every", 0) is None:
+            dynamics["every"] = min(max(total_steps // FITS, ROUND_LENGTHS[0]), ROUND_LENGTHS[1])
 
     def check(self, config: Config) -> None:
         super().check(config)
@@ -89,9 +109,21 @@ class DynaSac(SAC):
             "rounds": Attributes(self, "_fitted_at", "_has_imagined"),
         }
 
+    def _acts_at_random(self) -> bool:
+        """Also until something has paid: with nothing to learn, SAC's actions only narrow."""
+        model, config = self._fitter.model, self.config
+        has_a_lead = model.rewards_differ() or model.endings_matter() or config.init_from
+        return super()._acts_at_random() or (
+            not has_a_lead and config.exploration.target == SAMPLING
+        )
+
     def _collect(self, gamma: float) -> None:
         before = self.steps
-        super()._collect(gamma)
+        try:
+            super()._collect(gamma)
+        except Exception:  # the model will learn from the steps before it, after a resume
+            self._real.add({k: x[: self._explorer.taken] for k, x in self._explorer.steps.items()})
+            raise
         if self.steps > before:
             self._real.add(self._explorer.steps)
             self._has_imagined = False
@@ -105,7 +137,7 @@ class DynaSac(SAC):
         every = self.settings.dynamics.every
         if self._fitted_at // every < self.steps // every:
             rng = np.random.default_rng(self.seed(Stream.DYNAMICS, self._fitter.learner.updates))
-            self.tally.add_each(self._fitter.fit(rng, self.steps))
+            self.tally.add_each(self._fitter.fit(rng, self.steps, FIT_RECENCY))
             self._fitted_at = self._fitted_at if self._fitter.is_behind else self.steps
             return
         if not (self._has_imagined and len(self._imagined)):
@@ -115,11 +147,23 @@ class DynaSac(SAC):
     def _imagine(self) -> None:
         horizon = round(interpolate(self.settings.imagination.horizon, self.steps))
         rules = Rules(horizon, reward_clip=self.config.env.reward_clip or math.inf)
-        self._envs.imagined.follow(np.arange(self._real.replay.size), rules)
-        self._envs.reset([self.seed(Stream.IMAGINATION, self.steps)])
+        seed = self.seed(Stream.IMAGINATION, self.steps)
+        self._envs.imagined.follow(self._starts(np.random.default_rng(seed + 1)), rules)
+        self._envs.reset([seed])
         steps = [self._actor.transition(self._envs.rng)[0] for _ in range(horizon)]
         self._imagined.add({name: np.stack([x[name] for x in steps]) for name in steps[0]})
         self._has_imagined = True
+
+    def _starts(self, rng: np.random.Generator) -> np.ndarray:
+        """Half are recent, and half early in an episode: a body that has spent its steps on its
+        back must still learn to stay on its feet."""
+        replay, count = self._real.replay, self._envs.num_envs
+        recent = rng.power(self.settings.replay.recency, count) * replay.size
+        later = rng.geometric(1 / EARLY_STEPS, count) - 1
+        early = (
+            rng.choice(replay.where("episode_start"), count) + later * self._explorer.env.num_envs
+        )
+        return np.concatenate([recent.astype(int), early[early < replay.size]])
 
     def results(self) -> dict[str, Any]:
         own = {"planner": "sac", "dynamics_updates": self._fitter.learner.updates}

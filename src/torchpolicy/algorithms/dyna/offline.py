@@ -30,6 +30,7 @@ CLONING_STAGES, CLONING_UPDATES, CLONING_EPOCHS, CLONING_RATE = 20, 10_000, 1000
 CRITIC_SHARE = 0.1  # of the iterations, in which the critic learns alone
 MOST_CHECKED = 4096
 SURE = 2  # standard errors by which a policy must beat the clone
+MOST_NOVEL = 0.5  # of its imagined steps, or the model cannot judge it
 
 
 class OfflineSettings(DynaSettings):
@@ -186,7 +187,7 @@ class OfflineDyna(Algorithm):
         gate, trial = self.gate, self._trial()
         gains = (scores := self._scores(trial)) - self._clones_scores
         is_sure = gains.mean() > SURE * gains.std() / math.sqrt(len(gains))
-        if is_sure and scores.mean() > (gate.bar or 0):
+        if is_sure and trial.novel_share <= MOST_NOVEL and scores.mean() > (gate.bar or 0):
             gate.bar = scores.mean().item()
             gate.release(self.steps)
             self._report |= _report_of(trial)

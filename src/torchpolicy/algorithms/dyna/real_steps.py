@@ -7,6 +7,7 @@ import numpy as np
 
 from torchpolicy.algorithms.base import Algorithm
 from torchpolicy.data.transitions import transitions
+from torchpolicy.errors import UserError
 from torchpolicy.experience.replay import Replay
 from torchpolicy.runs.stateful import Attributes
 from torchpolicy.seeding import Stream
@@ -25,6 +26,11 @@ class RealSteps(Attributes):
         capacity += len(stored["rewards"]) if stored else 0
         seed = algorithm.seed(Stream.VALIDATION)
         self.replay = Replay(setup.policy.spaces, capacity, loss.train_set_ratio, seed)
+        if stored and stored.keys() | {"held_out"} != self.replay.columns.keys():
+            raise UserError(
+                "the logs of init_from and this env differ in whether they have action masks.\n"
+                "Give logs with masks as data.source, or set env.action_masks=false."
+            )
         if stored:
             self.replay.add(stored)
         self._previous = np.full(config.env.num_envs, -1)  # each env's last row in the replay

@@ -27,13 +27,15 @@ FEWEST_ROUNDS, ROUND_LENGTHS = 10, (50, 250)
 # What a null stands for: with real steps, and with none.
 NULLS: dict[str, tuple[Any, Any]] = {
     "loss.gamma": (0.98, 0.99),
+    "loss.train_set_ratio": (0.97, 0.9),
     "loss.entropy_coeff": (0.01, 0.0),
     "dynamics.updates": (500, 3000),
     "dynamics.batch_size": (64, 128),
     "dynamics.hidden": ([64, 64, 64], [128, 128, 128]),
-    "imagination.iterations": (20, 300),
+    "imagination.iterations": (30, 300),
     "imagination.horizon": (16, 32),
-    "optimizer.lr": (3e-3, 1e-3),
+    "imagination.max_novelty": (None, 3),
+    "optimizer.lr": (6e-3, 1e-3),
 }
 _OF_EVERY_PLANNER = "loss.gamma", "loss.algorithm", "dynamics.every"
 _OF_PPO = "loss", "dynamics", "imagination", "rollout_length", "minibatch_size", "epochs"

@@ -168,13 +168,14 @@ class OffPolicy(Algorithm):
             self._learner.apply_and_log(self._learner.gradient(self.steps, rows), self.steps)
             self._owed -= 1
 
+    def _acts_at_random(self) -> bool:
+        has_a_policy = self.config.init_from is not None or self.updates > 0
+        return self.steps < self._filled_from + self.settings.replay.start and not has_a_policy
+
     def _collect(self, gamma: float) -> None:
         replay, steps = self.settings.replay, self._explorer.steps
         start = self._filled_from + replay.start
-        has_a_policy = self.config.init_from is not None or self.updates > 0
-        if not self._explorer.collect(
-            self.steps, at_random=self.steps < start and not has_a_policy
-        ):
+        if not self._explorer.collect(self.steps, self._acts_at_random()):
             return
         steps["rewards"][...] = self._clipped(steps["rewards"])
         self._replay.add(steps)

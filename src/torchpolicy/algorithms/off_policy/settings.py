@@ -14,7 +14,7 @@ from torchpolicy.models import SoftActorCritic
 from torchpolicy.schedules import Points
 
 HINDSIGHT = 4  # relabelled steps for each real one
-MOST_RANDOM_STEPS, LONG_RUN, FIRST_ACTION_COST = 2000, 50_000, 0.1
+SHORT_RUN, LONG_RUN = 10_000, 50_000
 # Within bounds, no distribution has the entropy of a Gaussian wider than 0.48.
 _RANGES = {"huber": (1e-6, 1e30), "pessimism": (0, 1), "target_std": (0.01, 0.45)}
 ROWS_FOR_EACH_ENV = 40  # at the least: a stack's older frames, and a few steps
@@ -51,21 +51,30 @@ class OffPolicySettings(Settings):
     least_spread: Fraction
 
     may_change: ClassVar[tuple[str, ...]] = "replay", "minibatch_size", "data.share"
+    most_random_steps: ClassVar[int] = 2000
+    first_action_cost: ClassVar[float] = 0.1
 
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
         super().fill(values, total_steps)
-        if isinstance(replay := values.get("replay"), dict) and replay.get("start", 0) is None:
-            replay["start"] = min(total_steps // 10, MOST_RANDOM_STEPS)
+        if isinstance(replay := values.get("replay"), dict):
+            if replay.get("start", 0) is None:
+                replay["start"] = min(total_steps // 10, cls.most_random_steps)
+            if replay.get("updates_per_step", 0) is None:
+                replay["updates_per_step"] = cls.updates_per_step_for(total_steps)
         if values["loss"].get("gamma", 0) is None:
             values["loss"]["gamma"] = cls.gamma_for(total_steps)
         if values["loss"].get("action_cost", 0) is None:
-            first = FIRST_ACTION_COST if values.get("init_from") is None else 0
+            first = cls.first_action_cost if values.get("init_from") is None else 0
             values["loss"]["action_cost"] = [[0, first], [max(total_steps * 3 // 10, 1), 0]]
 
     @staticmethod
     def gamma_for(total_steps: float) -> float:
         return 0.99
+
+    @staticmethod
+    def updates_per_step_for(total_steps: float) -> float:
+        return 2 if total_steps < SHORT_RUN else 1
 
     def check(self, config: Config) -> None:
         model = config.model
