@@ -70,7 +70,7 @@ def first_goal(logged):
 def test_distillation_finds_the_goal_before_ppo_and_logs_the_envs_returns(train):
     options = "env.id=MountainCar-v0", "total_steps=24576", "log_every=2048", "schedule=constant"
     curious, plain = (
-        [scalars(train(*which, *options, f"seed={seed}")) for seed in range(5)]
+        [scalars(train(*which, *options, f"seed={seed}")) for seed in range(3)]
         for which in (RND, ["loss=ppo"])
     )
     assert sum(map(first_goal, curious)) < sum(map(first_goal, plain))

@@ -4,6 +4,7 @@ defaults:
   - sac
   - _self_
 
+planner: auto  # as in loss=dyna; the others need that one
 loss:
   algorithm: dyna_sac
   gamma: 0.995

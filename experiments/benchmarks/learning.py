@@ -53,7 +53,7 @@ LEARNING = {
     "sac-ant": (5, "loss=sac env.id=Ant-v5 total_steps=100000"),
     "sac-pendulum": (5, "loss=sac env.id=Pendulum-v1 total_steps=5000"),
     "sac-lander": (5, "loss=sac env.id=LunarLanderContinuous-v3 total_steps=100000"),
-    "short-hopper": (3, "loss=sac env.id=Hopper-v5 total_steps=50000"),
+    "short-hopper": (3, "loss=sac env.id=Hopper-v5 total_steps=30000"),
     "twice-hopper": (1, "loss=sac env.id=Hopper-v5 replay.updates_per_step=2"),
     "twice-walker": (1, "loss=sac env.id=Walker2d-v5 replay.updates_per_step=2"),
     "twice-halfcheetah": (1, "loss=sac env.id=HalfCheetah-v5 replay.updates_per_step=2"),

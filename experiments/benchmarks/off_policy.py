@@ -31,7 +31,7 @@ OFF_POLICY = {
 }
 # For each pair of panels: our row of `returns`, and SB3's loss, env and steps.
 BESIDE_SB3 = {
-    "short-hopper": ("sac", "Hopper-v5", 50_000),
+    "short-hopper": ("sac", "Hopper-v5", 30_000),
     "dqn-lander": ("dqn", "LunarLander-v3", 200_000),
 }
 

@@ -18,7 +18,12 @@ SMALL += ("compile=false", "eval.max_steps=20", "epochs=1")
 TINY = (*SMALL, "total_steps=60", "dynamics.every=20", "dynamics.updates=3")
 TINY += ("imagination.iterations=2", "rollout_length=4")
 FITTED = (*SMALL, "total_steps=60", "imagination.iterations=0", "dynamics.updates=150")
-FITTED += ("dynamics.every=60", "dynamics.optimizer.lr=0.02", "dynamics.objective=mse")
+FITTED += (
+    "dynamics.every=60",
+    "loss.train_set_ratio=0.9",
+    "dynamics.optimizer.lr=0.02",
+    "dynamics.objective=mse",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -7,12 +7,13 @@ from helpers import configure, result_of, same, weights
 from hypothesis import given
 from hypothesis import strategies as st
 from levels import Interrupt
-from toys import Masked, Strict
+from toys import Masked, SignalAt, Strict
 
 import torchpolicy
 from torchpolicy import UserError
+from torchpolicy.algorithms.dyna import trials
 from torchpolicy.algorithms.dyna.counts import CountModel
-from torchpolicy.algorithms.dyna.settings import NULLS
+from torchpolicy.algorithms.dyna.settings import NULLS, ensemble_key
 from torchpolicy.experience.replay import Replay
 from torchpolicy.spaces.leaves import Spaces
 
@@ -87,24 +88,44 @@ def test_masks_are_obeyed(train, source):
 
 
 def test_a_resume_is_exact(train, tmp_path):
-    options = "loss=dyna", "env.id=FrozenLake-v1", "total_steps=150"
+    options = "loss=dyna", "env.id=FrozenLake-v1", "total_steps=150", "planner=counts"
     options += "env.num_envs=2", "eval.episodes=0"
     with pytest.raises(KeyboardInterrupt):
         torchpolicy.train([*options, f"hydra.run.dir={tmp_path}/a"], callbacks=[Interrupt(74)])
     assert same(weights(torchpolicy.train([f"resume={tmp_path}/a"])), weights(train(*options)))
 
 
-def test_states_that_do_not_recur_go_to_the_ensemble(train, monkeypatch):
+def test_a_stop_while_the_policy_is_taught_changes_nothing(train, tmp_path):
+    options = *LOCK, "total_steps=100", "+hooks._target_=toys.SignalAt"
+    whole, SignalAt.countdown = train(*options), 10
+    with pytest.raises(KeyboardInterrupt):
+        train(*options, f"hydra.run.dir={tmp_path}/a")
+    assert result_of(tmp_path / "a")["status"] == "interrupted"
+    assert same(weights(torchpolicy.train([f"resume={tmp_path}/a"])), weights(whole))
+
+
+@pytest.fixture
+def quick_ensemble(monkeypatch):
     monkeypatch.setitem(NULLS, "dynamics.updates", (2, 2))
-    monkeypatch.setitem(NULLS, "imagination.iterations", (1, 1))
+    monkeypatch.setitem(NULLS, "imagination.iterations", (0, 0))
+    monkeypatch.setattr(trials, "LONGEST", 10)
+
+
+def test_a_policy_from_another_run_is_not_overwritten_by_a_plan(train, quick_ensemble):
+    first = train(*LOCK, "total_steps=200")
+    run = train(*LOCK, f"init_from={first}", "total_steps=5")
+    assert result_of(run)["eval_return_mean"] == 1
+
+
+def test_states_that_do_not_recur_go_to_the_ensemble(train, quick_ensemble):
     stop = "total_steps=1", "eval.episodes=0", "compile=false"
     run = train("loss=dyna", *stop, env=lambda: gym.make("CartPole-v1", max_episode_steps=5))
     assert result_of(run)["planner"] == "ppo"
 
 
 def test_a_setting_of_the_ensemble_chooses_it():
-    assert configure("loss=dyna", "loss.gamma=0.9").settings.planner == "auto"
-    assert configure("loss=dyna", "dynamics.members=3").settings.planner == "ppo"
+    assert ensemble_key(configure("loss=dyna", "loss.gamma=0.9")) is None
+    assert ensemble_key(configure("loss=dyna", "dynamics.members=3")) == "dynamics.members"
     with pytest.raises(UserError, match=r"dynamics\.members has no effect with planner=counts"):
         configure("loss=dyna", "dynamics.members=3", "planner=counts")
 

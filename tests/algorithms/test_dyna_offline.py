@@ -8,7 +8,9 @@ from levels import Interrupt
 
 import torchpolicy
 from torchpolicy import UserError
-from torchpolicy.algorithms.dyna import offline
+from torchpolicy.algorithms.dyna import offline, trials
+from torchpolicy.algorithms.dyna.logged_episodes import episodes_of
+from torchpolicy.data.dataset import Dataset
 from torchpolicy.runs import checkpoints
 
 OFFLINE = "loss=dyna", "total_steps=0", "compile=false"
@@ -23,6 +25,7 @@ PROBES = np.linspace(-0.5, 0.5, 5)[:, None]
 def short_cloning(monkeypatch):
     monkeypatch.setattr(offline, "CLONING_UPDATES", 300)
     monkeypatch.setattr(offline, "CLONING_RATE", 0.03)
+    monkeypatch.setattr(trials, "LONGEST", 40)
 
 
 class Oven(gym.Env):
@@ -81,8 +84,8 @@ def test_a_finite_world_is_planned_exactly(train, save):
         return Lock.CODE[obs + 2] if rng.random() < 0.7 and obs != 1 else rng.integers(3)
 
     rows = logged(lambda: gym.make("Lock-v0"), clumsy, 3000)
-    rows["actions"][0] = 0
     run = train(*OFFLINE, save(**rows))
+    torchpolicy.train([f"resume={run}", "imagination.iterations=400"])
     assert result_of(run)["planner"] == "counts"
     assert torchpolicy.evaluate(run, env="finite:Lock-v0", episodes=1).lengths == [8]
 
@@ -106,6 +109,23 @@ def test_a_later_run_goes_on_with_the_logs_and_the_same_actions(train, save):
     assert before.action_space.high < 4 and after.action_space == Oven.action_space
     assert after.compute_actions(PROBES)[0] == pytest.approx(before.compute_actions(PROBES)[0])
     assert torchpolicy.load_dynamics(run).model.rewards.count == 110
+
+
+@pytest.mark.parametrize(
+    ("lengths", "terminates", "is_ordered", "expected"),
+    [
+        ([20, 20, 7], [0, 0, 0], True, (3, 20, False)),
+        ([9, 38, 12], [1, 1, 0], True, (3, 0, False)),  # the log's end is no time limit
+        ([9, 30, 12], [1, 0, 1], True, (3, 30, False)),
+        ([5, 35, 20], [0, 0, 0], False, (3, 20, True)),
+        ([100], [0], True, (2.5, 0, True)),
+    ],
+)
+def test_imagined_episodes_are_as_long_as_real_ones(lengths, terminates, is_ordered, expected):
+    starts, terminated = np.zeros((2, sum(lengths)), bool)
+    ends = np.cumsum(lengths)
+    starts[ends - lengths], terminated[ends - 1] = True, terminates
+    assert episodes_of(Dataset({}, {}, starts, terminated=terminated), is_ordered) == expected
 
 
 def test_it_needs_data_with_rewards(train, save):

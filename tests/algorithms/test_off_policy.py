@@ -18,7 +18,10 @@ from torchpolicy.models import Model
 from torchpolicy.runs import checkpoints
 
 SMALL = "model.hidden=[16]", "minibatch_size=16"
-DQN, SAC = ("loss=dqn", *SMALL), ("loss=sac", *SMALL, "model.critic_hidden=[16]")
+DQN, SAC = (
+    ("loss=dqn", *SMALL),
+    ("loss=sac", *SMALL, "model.critic_hidden=[16]", "replay.updates_per_step=1"),
+)
 NESTED = spaces.Dict(a=spaces.Box(-1, 1, (2,)), b=spaces.Tuple([spaces.Discrete(3, start=1)]))
 PUSHES = spaces.Dict(x=spaces.Box(2, 5, (2,)), n=spaces.Box(0, 9, (1,), np.int64))
 
@@ -69,7 +72,8 @@ def test_the_units_of_rewards_and_observations_change_nothing(train, options):
 def test_dqn_learns_cartpole_and_sac_pendulum(train):
     run = train("loss=dqn", "total_steps=10000", "eval.episodes=10")
     assert result_of(run)["eval_return_mean"] > 150
-    run = train("loss=sac", "env.id=Pendulum-v1", "total_steps=5000", "eval.episodes=30")
+    quick = "replay.updates_per_step=1", "model.hidden=[64,64]", "model.critic_hidden=[64,64]"
+    run = train("loss=sac", "env.id=Pendulum-v1", "total_steps=5000", "eval.episodes=30", *quick)
     assert result_of(run)["eval_return_mean"] > -300
 
 

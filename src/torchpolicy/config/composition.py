@@ -63,7 +63,8 @@ def register() -> None:
         "unique_id", lambda: secrets.token_hex(3), use_cache=True, replace=True
     )
     OmegaConf.register_new_resolver("settings_help", partial(settings_help, CONF), replace=True)
-    name_jobs_by([])
+    if not OmegaConf.has_resolver("job_name"):  # or a job of a sweep would unname the next ones
+        name_jobs_by([])
     for file in EXPERIMENTS.glob("*.yaml"):
         node = OmegaConf.load(file)
         ConfigStore.instance().store(file.stem, node, group="experiment", package="_global_")

@@ -108,7 +108,8 @@ def loss_keys(algorithm: Any) -> set[str]:
 def refuse_if_anothers(key: str, name: str) -> None:
     """If it is a key of some built-in algorithm, but not of the one that is named."""
     owners = [x for x in BUILT_IN if key in keys_of(algorithm_named(x).Settings)]
-    owners = [x for x in owners if x != "dyna_offline"]  # which is loss=dyna with no steps
+    # DYNA's variants are named only to a user of DYNA, and only the one that has a file.
+    owners = [x for x in owners if "_" not in x or (x, name) == ("dyna_sac", "dyna")]
     if owners and key not in keys_of(algorithm_named(name).Settings):
         instead = " or ".join(f"loss={owner}" for owner in owners)
         raise UserError(f"{key} has no effect with loss={name}.\nRemove it, or use {instead}.")

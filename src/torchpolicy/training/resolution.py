@@ -90,6 +90,10 @@ def _with_better_loss(
             other = make_job(*composed, job.path, given.env is not None, given.eval_env is not None)
         chosen = adapt_to_start(other, start, given.env is not None).to_dict()
         chosen["env"], chosen["data"]["source"] = values["env"], values["data"]["source"]
+        # An experiment's values, which give way to a loss that is typed.
+        for key in (chosen["loss"].keys() & values["loss"].keys()) - {"_target_", "algorithm"}:
+            if f"loss.{key}" not in job.nulls:
+                chosen["loss"][key] = values["loss"][key]
         config = parse(chosen)
         config.algorithm.complete(config, found.spaces, found.dataset)
     except UserError as error:
@@ -118,7 +122,7 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
     names_env = bool(typed & {"env", "env.id", "experiment"}) and job.config.env.id != clone.env.id
     if not (env_from_python or names_env):
         if clone.env.id is None:
-            raise UserError("the cloned policy names no env.\nAdd env.id=ID.")
+            raise UserError("the policy of init_from names no env.\nAdd env.id=ID.")
         origin.check_env(clone.env, given=job.config.env)
         values["env"] = job.config.env.filled_from(clone.env.model_dump(by_alias=True))
         if "env.action_masks" not in typed:
@@ -177,7 +181,8 @@ def _with_dataset(
         found = with_env(parse(values | {"env": only}), given.eval_env)._replace(config=config)
     if found is None and needs_env:
         raise UserError(
-            f"loss={config.loss.algorithm} needs an env for its real steps.\nAdd env.id=ID."
+            f"loss={config.loss.algorithm} needs an env for its real steps.\nAdd env.id=ID. To "
+            "learn from the data alone, use loss=bc, or loss=dyna with total_steps=0."
         )
     known = found.spaces.observation if found else None
     finals = needs_env or config.traits.needs_outcomes or "next_obs" in needed_columns(config)

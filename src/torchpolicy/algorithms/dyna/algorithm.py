@@ -11,8 +11,8 @@ from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.algorithms.dyna.dynamics import refuse_what_has_no_model
 from torchpolicy.algorithms.dyna.on_policy import PpoPlanner
 from torchpolicy.algorithms.dyna.real_steps import RealSteps, steps_spent
-from torchpolicy.algorithms.dyna.settings import NULLS, DynaSettings
-from torchpolicy.algorithms.dyna.tabular import CountPlanner, can_count
+from torchpolicy.algorithms.dyna.settings import NULLS, DynaSettings, ppo_key
+from torchpolicy.algorithms.dyna.tabular import CountPlanner, tries_counts
 from torchpolicy.algorithms.gate import Gate
 from torchpolicy.config.flat import flatten
 from torchpolicy.config.schema import SAMPLING, Config
@@ -55,7 +55,7 @@ class Dyna(Algorithm):
 
     @classmethod
     def rather(cls, config: Config, spaces: Spaces, start: Config | None) -> str | None:
-        if config.settings.planner != "auto":
+        if config.settings.planner != "auto" or ppo_key(config):
             return None
         if start is not None:
             return "dyna_sac" if start.loss.algorithm in ("sac", "dyna_sac") else None
@@ -64,15 +64,11 @@ class Dyna(Algorithm):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        policy, config, saved = self.policy, self.config, setup.saved
+        policy, config = self.policy, self.config
         refuse_what_has_no_model(policy)
         self._real = RealSteps(self, config.env.num_envs)
         self._replay, self.gate = self._real.replay, Gate(policy)
-        choice = self.settings.planner
-        counts = choice == "counts" or (choice == "auto" and can_count(policy.spaces))
-        if saved:
-            counts = "weights" not in saved["dynamics"]
-        kind = CountPlanner if counts else PpoPlanner
+        kind = CountPlanner if tries_counts(setup) else PpoPlanner
         self._planner: CountPlanner | PpoPlanner = kind(self, self._replay, TRIAL_EPISODES)
 
         assert setup.source is not None
@@ -103,7 +99,7 @@ class Dyna(Algorithm):
         if self._iteration is None:
             return self._take_real_step()
         planner = self._planner
-        if isinstance(planner, CountPlanner) and self.settings.planner == "auto":
+        if isinstance(planner, CountPlanner):
             budget = self._replay.size + max(self.config.total_steps - self.steps, 0)
             if not planner.suffices(budget):  # states seldom recur, or they are too many
                 self._planner = planner = PpoPlanner(self, self._replay, TRIAL_EPISODES)
@@ -154,10 +150,8 @@ class Dyna(Algorithm):
 
     def _take_real_step(self) -> None:
         planner, steps, every = self._planner, self._explorer.steps, self.settings.dynamics.every
-        # A policy from elsewhere is followed until it is clear that counts will do.
-        is_led = self.config.init_from is not None and not self.updates
         if isinstance(planner, CountPlanner) and self.config.exploration.target == SAMPLING:
-            self._explorer.collect(self.steps, choose=None if is_led else planner.explore)
+            self._explorer.collect(self.steps, choose=planner.explore)
         else:
             self._explorer.collect(self.steps)
         self._real.add(steps)
@@ -197,4 +191,5 @@ class Dyna(Algorithm):
         return super().results() | self._planner.results()
 
     def summary(self, result: dict[str, Any]) -> list[str]:
-        return [*super().summary(result), *self._planner.summary(), steps_spent(result)]
+        gated = super().summary(result) if isinstance(self._planner, PpoPlanner) else []
+        return [*gated, *self._planner.summary(), steps_spent(result)]

@@ -52,6 +52,8 @@ class Imagined(TensorEnv):
         self.model, self._dynamics, self._replay = dynamics.model, dynamics, replay
         self._starts, self.calls_users_code = np.zeros(1, int), bool(dynamics.functions)
         self.calls_users_code |= behaviour is not None and behaviour.calls_users_code
+        self._ranged = 0  # the rows of the replay that `reward_ranges` covers
+        self._extreme_rewards: list[list[float]] = [[], []]
         device, features = self.model.device, 0
         if getattr(dynamics.config.settings.imagination, "curiosity", 0) and behaviour is None:
             features = self.model.num_features if isinstance(self.model, DynamicsModel) else 0
@@ -96,7 +98,7 @@ class Imagined(TensorEnv):
 
     def _features(self, rows: Tensors, prefix: str = "") -> Tensor:
         assert isinstance(self.model, DynamicsModel)
-        return self.model.states.features(rows, prefix)
+        return self.model.states.features(rows, prefix).to(self.landmarks.dtype)
 
     def _distance(self, outputs: Tensors) -> Tensor:
         """From each next state to the nearest landmark, in standard deviations."""
@@ -119,9 +121,13 @@ class Imagined(TensorEnv):
         self._starts = starts
         self.rules.copy_(torch.tensor(rules))
         if not self._dynamics.functions:
-            real = self._replay.rows(slice(None))
+            real, self._ranged = self._replay.rows(slice(self._ranged, None)), self._replay.size
             seen = real["rewards"][~real["terminated"]], real["rewards"][real["terminated"]]
-            ranges = [(x.min().item(), x.max().item()) if len(x) else _ANY for x in seen]
+            self._extreme_rewards = [
+                [min(both), max(both)] if (both := [*old, *new.tolist()]) else []
+                for old, new in zip(self._extreme_rewards, seen, strict=True)
+            ]
+            ranges = [each or _ANY for each in self._extreme_rewards]
             self.reward_ranges.copy_(torch.tensor(ranges))
         if rules.curiosity:
             rows = self._replay.rows(np.linspace(0, self._replay.size - 1, LANDMARKS).astype(int))

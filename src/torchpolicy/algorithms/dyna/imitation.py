@@ -44,9 +44,8 @@ class Imitation:
                     values = as_tensors({name: columns[name][chunk]})[name].to(self._policy.device)
                     normalizer.merge(normalizer.measure(values), len(chunk))
 
-    def step(self, columns: Arrays, rows: np.ndarray, timestep: int, lr: float) -> float:
+    def step(self, columns: Arrays, rows: np.ndarray, timestep: int, lr: float) -> None:
         for name, array in self._batch.items():
             array[...] = columns[name][rows]
         gradient = self.learner.gradient(timestep)
         self.learner.updater.apply(gradient.flat, timestep, lr)
-        return gradient.statistics[0]

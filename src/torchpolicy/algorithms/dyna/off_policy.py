@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import PositiveInt
@@ -44,6 +44,7 @@ class SacImagination(ImaginationConfig):
 class DynaSacSettings(ModelSettings, SacSettings):
     loss: SacModelLoss
     imagination: SacImagination
+    planner: Literal["auto"]
 
     may_change: ClassVar[tuple[str, ...]] = *ModelSettings.may_change, *SacSettings.may_change
     fixed: ClassVar[tuple[str, ...]] = *ModelSettings.fixed, "imagination.num_envs"
@@ -57,6 +58,8 @@ class DynaSacSettings(ModelSettings, SacSettings):
 
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
+        if total_steps == 0:
+            raise UserError("loss=dyna_sac needs real steps.\nFor logs alone, use loss=dyna.")
         super().fill(values, total_steps)
         dynamics = values.get("dynamics")
         if isinstance(dynamics, dict) and dynamics.get("every", 0) is None:

@@ -12,10 +12,11 @@ from torchpolicy.algorithms.dyna import trials
 from torchpolicy.algorithms.dyna.behaviour import Behaviour
 from torchpolicy.algorithms.dyna.dynamics import refuse_what_has_no_model
 from torchpolicy.algorithms.dyna.imitation import MINIBATCH, Imitation
+from torchpolicy.algorithms.dyna.logged_episodes import episodes_of
 from torchpolicy.algorithms.dyna.on_policy import PpoPlanner
 from torchpolicy.algorithms.dyna.real_steps import RealSteps
 from torchpolicy.algorithms.dyna.settings import DynaSettings
-from torchpolicy.algorithms.dyna.tabular import CountPlanner, can_count
+from torchpolicy.algorithms.dyna.tabular import CountPlanner, tries_counts
 from torchpolicy.algorithms.gate import Gate
 from torchpolicy.config.schema import Config
 from torchpolicy.config.settings import Traits, Workload
@@ -56,29 +57,24 @@ class OfflineDyna(Algorithm):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        policy, choice = self.policy, self.settings.planner
+        policy = self.policy
         refuse_what_has_no_model(policy)
         self._replay = replay = RealSteps(self, at_once=0).replay
         self.gate, self._imitation = Gate(policy), Imitation(self, replay, learns_values=False)
         self._behaviour = Behaviour(policy.network, policy.modes.users_model)
-        counts = None
-        if choice == "counts" or (choice == "auto" and can_count(policy.spaces)):
-            counts = CountPlanner(self, replay, TRIAL_EPISODES)
+        counts = CountPlanner(self, replay, TRIAL_EPISODES) if tries_counts(setup) else None
         self._planner: CountPlanner | PpoPlanner
-        if counts is not None and (choice == "counts" or counts.suffices(replay.size)):
+        if counts is not None and counts.suffices(replay.size):
             self._planner = counts
         else:
             self._planner = PpoPlanner(self, replay, TRIAL_EPISODES, self._behaviour)
             self._is_critics = policy.objective.critic_mask(self._planner.rollout.batch).bool()
 
-        starts = replay.where("episode_start")
-        lengths = np.diff(starts, append=replay.size)
-        cut = lengths[replay.columns["truncated"][starts + lengths - 1]]
-        self._time_limit = int(cut.max(initial=0))
-        # A plant's log may be a few long episodes, which trials then sample all along.
-        self._is_continuing = bool(lengths.mean() > trials.LONGEST)
-        episodes = replay.size / trials.LONGEST if self._is_continuing else len(starts)
-        logged = replay.columns["rewards"].sum(dtype=float) / episodes
+        assert setup.dataset is not None
+        is_ordered = (replay.columns["previous"] >= 0).mean() >= 0.25
+        self._episodes = episodes_of(setup.dataset, bool(is_ordered))
+        logged = replay.columns["rewards"].sum(dtype=float) * len(setup.dataset) / replay.size
+        logged /= self._episodes.number
         self._report = {"logged_return": logged} if self.settings.loss.predict_reward else {}
         self._stage, self._likelihood = 0, -math.inf  # of cloning
         self._clones_scores = np.zeros(0)
@@ -174,7 +170,8 @@ class OfflineDyna(Algorithm):
         } | _report_of(clone)
 
     def _trial(self, samples: bool = False) -> trials.Trial:
-        return self._planner.trials.run(self._time_limit, math.inf, samples, self._is_continuing)
+        _, time_limit, starts_anywhere = self._episodes
+        return self._planner.trials.run(time_limit, math.inf, samples, starts_anywhere)
 
     def _scores(self, trial: trials.Trial) -> np.ndarray:
         """The returns, less what the data cannot vouch for."""

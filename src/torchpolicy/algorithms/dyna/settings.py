@@ -37,8 +37,22 @@ NULLS: dict[str, tuple[Any, Any]] = {
     "imagination.max_novelty": (None, 3),
     "optimizer.lr": (6e-3, 1e-3),
 }
-_OF_EVERY_PLANNER = "loss.gamma", "loss.algorithm", "dynamics.every"
-_OF_PPO = "loss", "dynamics", "imagination", "rollout_length", "minibatch_size", "epochs"
+_OF_PPO = (
+    "loss",
+    "dynamics",
+    "imagination",
+    "rollout_length",
+    "minibatch_size",
+    "epochs",
+    "postprocess",
+)
+_OF_ALL = "loss.gamma", "loss.algorithm", "loss.train_set_ratio", "dynamics.every"
+_OF_COUNTS_TOO = *_OF_ALL, "imagination.pessimism"
+_OF_SAC_TOO = (
+    *_OF_ALL,
+    *("dynamics", "imagination.num_envs", "imagination.horizon"),
+    *("loss.predict_reward", "loss.reward_function", "loss.termination_function"),
+)
 
 
 class ModelLoss(Section):
@@ -142,11 +156,12 @@ class DynaSettings(ModelSettings, EpochSettings):
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
         super().fill(values, total_steps)
-        if values.get("planner") in ("auto", "counts") and (key := _set_for_ppo(values)):
-            if values["planner"] == "counts":
-                raise UserError(f"{key} has no effect with planner=counts. Remove one of them.")
-            values["planner"] = "ppo"
         if is_offline := total_steps == 0:
+            if not (values.get("data") or {}).get("source"):
+                raise UserError(
+                    "total_steps=0 learns from logs alone.\nAdd data.source=, with a Minari id or "
+                    "folder or a .npz file; or give some real steps."
+                )
             values["loss"]["algorithm"], values["total_steps"] = "dyna_offline", 1
         low, high = ROUND_LENGTHS
         every = min(max(total_steps // FEWEST_ROUNDS, low), high)
@@ -154,6 +169,11 @@ class DynaSettings(ModelSettings, EpochSettings):
             section, name = key.split(".")
             if isinstance(values.get(section), dict) and values[section].get(name, 0) is None:
                 values[section][name] = pair[is_offline]
+
+    def check(self, config: Config) -> None:
+        super().check(config)
+        if self.planner == "counts" and (key := ensemble_key(config)):
+            raise UserError(f"{key} has no effect with planner=counts. Remove one of them.")
 
     def rollout_size(self, config: Config) -> int:
         return self.imagination.num_envs * self.rollout_length
@@ -164,12 +184,22 @@ class DynaSettings(ModelSettings, EpochSettings):
         return work._replace(updates=work.updates * imagined, other_weights=dynamics.weights)
 
 
-def _set_for_ppo(values: dict[str, Any]) -> str | None:
-    """A key that only PPO in an ensemble has a use for, if one differs from its default."""
+def _changed(config: Config, ignored: tuple[str, ...]) -> str | None:
+    """A key of the PPO planner that differs from its default, but for the `ignored`."""
     defaults: Any = OmegaConf.to_container(OmegaConf.load(CONF / "loss/dyna.yaml"))
     usual = flatten(defaults)
-    for key, value in flatten(values).items():
-        is_ppos = key.partition(".")[0] in (*_OF_PPO, "postprocess")
-        if is_ppos and key not in _OF_EVERY_PLANNER and usual.get(key) != value:
+    for key, value in flatten(config.to_dict()).items():
+        is_ppos = key.partition(".")[0] in _OF_PPO and not key.startswith(ignored)
+        if is_ppos and value not in NULLS.get(key, [usual.get(key)]):
             return key
     return None
+
+
+def ensemble_key(config: Config) -> str | None:
+    """A key that has been set, and that counts have no use for."""
+    return _changed(config, _OF_COUNTS_TOO)
+
+
+def ppo_key(config: Config) -> str | None:
+    """A key that has been set, and that SAC has no use for."""
+    return _changed(config, _OF_SAC_TOO)

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchpolicy.algorithms.base import Algorithm
+from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.algorithms.dyna.counts import MOST_ACTIONS, CountModel, count_values
 from torchpolicy.algorithms.dyna.dynamics import Dynamics
 from torchpolicy.algorithms.dyna.imitation import MINIBATCH, Imitation
+from torchpolicy.algorithms.dyna.real_steps import steps_in
+from torchpolicy.algorithms.dyna.settings import ensemble_key
 from torchpolicy.algorithms.dyna.trials import Trials
 from torchpolicy.errors import UserError
 from torchpolicy.experience.replay import Replay
@@ -30,6 +32,18 @@ def can_count(env: Spaces) -> bool:
     return not any(x.is_box for x in actions.values()) and count_values(actions) <= MOST_ACTIONS
 
 
+def tries_counts(setup: Setup) -> bool:
+    """Whether a run starts with them. It goes on with them while they suffice."""
+    config = setup.policy.config
+    if setup.saved:
+        return "weights" not in setup.saved["dynamics"]
+    if config.settings.planner != "auto":
+        return bool(config.settings.planner == "counts")
+    # A plan from the first few steps would overwrite a good policy.
+    starts_afresh = config.init_from is None or steps_in(setup.start or {}) is not None
+    return starts_afresh and can_count(setup.policy.spaces) and not ensemble_key(config)
+
+
 class CountPlanner(Stateful):
     def __init__(self, algorithm: Algorithm, replay: Replay, episodes: int) -> None:
         policy, config = algorithm.policy, algorithm.config
@@ -44,11 +58,14 @@ class CountPlanner(Stateful):
         self.trials = Trials(policy, dynamics, replay, episodes, Modes(compile=False))
         self._imitation = Imitation(algorithm, replay, learns_values=True)
         self._hopes = np.zeros((0, self.model.choices.size))  # the optimistic plan's values
+        self._values = np.zeros(0)  # of the states, in the plain plan
         self._is_stale, self._measured, self._rounds = True, 0, 0
         self.agreement = 1.0
 
     def suffices(self, budget: int) -> bool:
         """Whether counts beat a network, which can guess at states that it has not met."""
+        if self._algorithm.settings.planner == "counts":
+            return True
         self._count()
         obs = Leaves("obs", self._algorithm.policy.observation_space)
         actions, first = self.model.choices.size, next(iter(obs.values()))
@@ -85,7 +102,8 @@ class CountPlanner(Stateful):
         """Plans, and trains the policy until it follows the plan in every state."""
         self._count()
         algorithm, model, replay = self._algorithm, self.model, self._replay
-        worth = model.plan(self._gamma(), -pessimism, np.zeros(0), SWEEPS_FOR_A_ROUND)
+        worth = model.plan(self._gamma(), -pessimism, self._values, SWEEPS_FOR_A_ROUND)
+        self._values = worth.max(1)
         states = np.flatnonzero(model.examples[: model.size] >= 0)
         worth, columns = worth[states], replay.rows(model.examples[states])
         values = worth.max(1)
@@ -102,6 +120,7 @@ class CountPlanner(Stateful):
             agrees = is_best[np.arange(len(states)), taken]
             if done == most or (done and agrees.all()):
                 break
+            algorithm.setup.stop.raise_if_stopped()  # a resume does the round again
             # Among equal actions, the one that it takes already is the easiest to learn.
             columns |= model.choices.actions(np.where(agrees, taken, worth.argmax(1)))
             chances = 1 / len(states) + ~agrees / max((~agrees).sum(), MINIBATCH / 16) / 4
@@ -141,10 +160,12 @@ class CountPlanner(Stateful):
     def state(self) -> dict[str, Any]:
         """The counts follow from the replay."""
         self._count()
-        position = [self._hopes, self._is_stale, self._measured, self.agreement]
+        position = [self._hopes, self._values, self._is_stale, self._measured, self.agreement]
         return {"updates": self._rounds, "position": position}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._count()
-        self._hopes, self._is_stale, self._measured, self.agreement = state["position"]
+        self._hopes, self._values, self._is_stale, self._measured, self.agreement = state[
+            "position"
+        ]
         self._rounds = state["updates"]
