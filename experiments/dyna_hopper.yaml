@@ -28,3 +28,5 @@ imagination:
 rollout_length: 32
 optimizer:
   lr: 1e-3
+schedule_defaults:
+  final_factor: 0.0

@@ -12,7 +12,7 @@ loss:
   clip: 0.2
   target_kl: null
   value_coeff: 0.5
-  entropy_coeff: null         # null: 0.01; 0
+  entropy_coeff: null         # null: 0.05; 0
   normalize_advantages: true
   train_set_ratio: null       # of the real steps; the rest validate the model; null: 0.97; 0.9
   predict_reward: true        # false needs a reward_function
@@ -51,6 +51,8 @@ epochs: 4
 optimizer:
   lr: null        # null: 6e-3; 1e-3
 grad_clip: 0.5
+schedule_defaults:
+  final_factor: 0.3  # of a falling rate, since the last rounds have the best model
 eval:
   every: 0
   episodes: 3

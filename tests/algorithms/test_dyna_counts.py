@@ -70,7 +70,7 @@ def test_a_lock_is_opened_by_trying_what_is_untried(train, seen_as):
 
 
 def test_cliff_walking_gets_its_optimum(train):
-    run = train("loss=dyna", "env.id=CliffWalking-v1", "total_steps=1000", "compile=false")
+    run = train("loss=dyna", "env.id=CliffWalking-v1", "total_steps=1000", "dynamics.every=1000")
     assert result_of(run)["eval_return_mean"] == -13
 
 

@@ -1,15 +1,44 @@
 """A clone of the behaviour in a dataset, which tells how far an action is from those logged."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 from torch import Tensor, nn
 
+from torchpolicy.algorithms.base import Setup
+from torchpolicy.algorithms.cloning.algorithm import Cloning
+from torchpolicy.config.composition import CONF
+from torchpolicy.config.schema import Config
+from torchpolicy.config.validation import parse
 from torchpolicy.devices import moved
 from torchpolicy.policy.network import Network
+from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.runs.stateful import Stateful
-from torchpolicy.spaces.leaves import Tensors
+from torchpolicy.spaces.leaves import Arrays, Tensors
+
+
+def cloned(setup: Setup) -> Arrays:
+    """The weights that `loss=bc` gives, with the run's model, seed and dataset."""
+    own = setup.policy
+    defaults: Any = OmegaConf.to_container(OmegaConf.load(CONF / "loss/bc.yaml"))
+    adam: Any = OmegaConf.to_container(OmegaConf.load(CONF / "optimizer/adam.yaml"))
+    values = {k: x for k, x in own.config.to_dict().items() if k in Config.model_fields}
+    values |= {k: defaults[k] for k in ("loss", "data", "epochs", "minibatch_size", "grad_clip")}
+    values |= {"optimizer": adam | defaults["optimizer"], "schedule": {"kind": "linear"}}
+    values |= {"hooks": None, "groups": {}}
+    config = parse(values | Cloning.complete(parse(values), own.spaces, setup.dataset))
+    policy = TorchPolicy(own.spaces, config)
+    policy.set_weights(own.get_weights())
+    policy.to(own.device)
+    cloning = Cloning(replace(setup, policy=policy, saved=None, steps=0))
+    while cloning.steps < config.total_steps and not cloning.stopped_early:
+        setup.stop.raise_if_stopped()  # a resume clones again
+        cloning.advance()
+        cloning.tally.rows.clear()
+    return cloning.released()
 
 
 class Behaviour(nn.Module, Stateful):

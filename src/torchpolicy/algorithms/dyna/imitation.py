@@ -1,4 +1,4 @@
-"""Supervised updates of the policy: toward a plan, or toward the behaviour in a dataset."""
+"""Supervised updates of the policy, toward a plan's actions and values."""
 
 import numpy as np
 
@@ -21,18 +21,17 @@ class _Likelihood(Objective):
         network, inputs = self.module, moved(inputs, self.module.device)
         (logits, value, _), distribution = network(inputs), network.distribution
         loss = -distribution.log_prob(logits, distribution.from_env(inputs, "action")).mean()
-        if "returns" in inputs:
-            loss = loss + (value - network.value_normalizer(inputs["returns"])).square().mean() / 2
+        loss = loss + (value - network.value_normalizer(inputs["returns"])).square().mean() / 2
         return (loss, {}), {}
 
 
 class Imitation:
-    def __init__(self, algorithm: Algorithm, replay: Replay, learns_values: bool) -> None:
+    def __init__(self, algorithm: Algorithm, replay: Replay) -> None:
         self._policy = policy = algorithm.policy
-        self._replay, network = replay, policy.network
+        network = policy.network
         names, rows = [*network.env_inputs, *network.actions], np.zeros(MINIBATCH, int)
         self._batch = {name: replay.columns[name][rows] for name in names}
-        self._batch |= {"returns": np.zeros(MINIBATCH, np.float32)} if learns_values else {}
+        self._batch["returns"] = np.zeros(MINIBATCH, np.float32)
         objective, mode = _Likelihood(policy.model, network), algorithm.setup.modes.acting
         self.learner = Learner(objective, policy.updater, mode, as_tensors(self._batch), [None])
 

@@ -9,9 +9,8 @@ import numpy as np
 
 from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.algorithms.dyna import trials
-from torchpolicy.algorithms.dyna.behaviour import Behaviour
+from torchpolicy.algorithms.dyna.behaviour import Behaviour, cloned
 from torchpolicy.algorithms.dyna.dynamics import refuse_what_has_no_model
-from torchpolicy.algorithms.dyna.imitation import MINIBATCH, Imitation
 from torchpolicy.algorithms.dyna.logged_episodes import episodes_of
 from torchpolicy.algorithms.dyna.on_policy import PpoPlanner
 from torchpolicy.algorithms.dyna.real_steps import RealSteps
@@ -22,12 +21,10 @@ from torchpolicy.config.schema import Config
 from torchpolicy.config.settings import Traits, Workload
 from torchpolicy.data.dataset import Dataset
 from torchpolicy.runs.stateful import Attributes, Stateful
-from torchpolicy.seeding import Stream
 from torchpolicy.spaces.leaves import Spaces, Tensors, as_tensors
 
 log = logging.getLogger(__name__)
 TRIAL_EPISODES, TRIALS = 64, 10
-CLONING_STAGES, CLONING_UPDATES, CLONING_EPOCHS, CLONING_RATE = 20, 10_000, 1000, 3e-3  # as bc's
 CRITIC_SHARE = 0.1  # of the iterations, in which the critic learns alone
 MOST_CHECKED = 4096
 SURE = 2  # standard errors by which a policy must beat the clone
@@ -60,7 +57,7 @@ class OfflineDyna(Algorithm):
         policy = self.policy
         refuse_what_has_no_model(policy)
         self._replay = replay = RealSteps(self, at_once=0).replay
-        self.gate, self._imitation = Gate(policy), Imitation(self, replay, learns_values=False)
+        self.gate = Gate(policy)
         self._behaviour = Behaviour(policy.network, policy.modes.users_model)
         counts = CountPlanner(self, replay, TRIAL_EPISODES) if tries_counts(setup) else None
         self._planner: CountPlanner | PpoPlanner
@@ -76,16 +73,14 @@ class OfflineDyna(Algorithm):
         logged = replay.columns["rewards"].sum(dtype=float) * len(setup.dataset) / replay.size
         logged /= self._episodes.number
         self._report = {"logged_return": logged} if self.settings.loss.predict_reward else {}
-        self._stage, self._likelihood = 0, -math.inf  # of cloning
         self._clones_scores = np.zeros(0)
 
     def parts(self) -> dict[str, Stateful]:
-        names = "_stage", "_likelihood", "_clones_scores", "_report"
         return {
             "replay": self._replay,
             **self._planner.parts(),
             "behaviour": self._behaviour,
-            "position": Attributes(self, *names),
+            "position": Attributes(self, "_clones_scores", "_report"),
         }
 
     @property
@@ -100,10 +95,8 @@ class OfflineDyna(Algorithm):
         planner, pessimism = self._planner, self.settings.imagination.pessimism
         if isinstance(planner, PpoPlanner) and planner.fitter.is_behind:
             return self._fit(planner)
-        if self._stage < CLONING_STAGES:
-            return self._clone()
         if self.busy:
-            return self._try_the_clone()
+            return self._clone()
         if isinstance(planner, CountPlanner):
             self.tally.add_each(planner.improve(pessimism, is_last=True))
         elif self.settings.imagination.iterations:
@@ -127,34 +120,16 @@ class OfflineDyna(Algorithm):
         if "dynamics/multi_step_error" in statistics:
             self._report["multi_step_error"] = statistics["dynamics/multi_step_error"]
 
-    def _clone(self) -> None:
-        """One stage. The weights that do best on the held-out steps become the behaviour."""
-        replay, network = self._replay, self.policy.network
-        training = replay.where("held_out", False)
-        if self._stage == 0:
-            log.info("Cloning the logged behaviour.")
-            self._imitation.measure(replay.columns, training)
-        most = min(CLONING_UPDATES, CLONING_EPOCHS * math.ceil(len(training) / MINIBATCH))
-        updates = most // CLONING_STAGES
-        rng = np.random.default_rng(self.seed(Stream.MINIBATCHES, self._stage))
-        for done, rows in enumerate(rng.choice(training, (updates, MINIBATCH))):
-            lr = CLONING_RATE * (1 - (self._stage + done / updates) / CLONING_STAGES)
-            self._imitation.step(replay.columns, rows, 0, lr)
-        self._stage += 1
-        self._behaviour.network.load_state_dict(network.state_dict())
-        likelihood = self._behaviour.log_prob(self._unseen_rows())[0].mean().item()
-        if likelihood >= self._likelihood:
-            self._likelihood = likelihood
-            self.gate.release(0)
-
     def _unseen_rows(self) -> Tensors:
         rows = self._replay.where("held_out")
         rows = rows if len(rows) else np.arange(self._replay.size)
         return as_tensors(self._replay.rows(rows[:: len(rows) // MOST_CHECKED + 1]))
 
-    def _try_the_clone(self) -> None:
+    def _clone(self) -> None:
+        log.info("Cloning the logged behaviour.")
         network = self.policy.network
-        self.policy.set_weights(self.gate.weights)
+        self.policy.set_weights(cloned(self.setup))
+        self.gate.release(0)
         self._behaviour.network.load_state_dict(network.state_dict())
         self._behaviour.calibrate(self._unseen_rows())
         for name, normalizer in network.normalizers.items():

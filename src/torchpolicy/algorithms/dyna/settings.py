@@ -28,7 +28,7 @@ FEWEST_ROUNDS, ROUND_LENGTHS = 10, (50, 250)
 NULLS: dict[str, tuple[Any, Any]] = {
     "loss.gamma": (0.98, 0.99),
     "loss.train_set_ratio": (0.97, 0.9),
-    "loss.entropy_coeff": (0.01, 0.0),
+    "loss.entropy_coeff": (0.05, 0.0),
     "dynamics.updates": (500, 3000),
     "dynamics.batch_size": (64, 128),
     "dynamics.hidden": ([64, 64, 64], [128, 128, 128]),

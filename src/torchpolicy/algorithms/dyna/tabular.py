@@ -56,7 +56,7 @@ class CountPlanner(Stateful):
         self.model = CountModel(policy.spaces, replay, config.env.action_masks)
         dynamics = Dynamics(policy.spaces, config, self.model)
         self.trials = Trials(policy, dynamics, replay, episodes, Modes(compile=False))
-        self._imitation = Imitation(algorithm, replay, learns_values=True)
+        self._imitation = Imitation(algorithm, replay)
         self._hopes = np.zeros((0, self.model.choices.size))  # the optimistic plan's values
         self._values = np.zeros(0)  # of the states, in the plain plan
         self._is_stale, self._measured, self._rounds = True, 0, 0
