@@ -21,6 +21,7 @@ from torchpolicy.spaces.normalizer import Normalizer
 from torchpolicy.spaces.states import States
 
 MARGIN = 0.25  # how far beyond the range seen a predicted state may lie, as a share of that range
+OFFLINE_MARGIN = 0.02
 LOG_STD_RANGE = (-5.0, 1.0)
 OUTCOME_HIDDEN = [64, 64]
 # An empty range, as [lowest, highest].
@@ -58,6 +59,8 @@ class DynamicsModel(nn.Module):
         self.transition = Ensemble(settings.members, [inputs, *settings.hidden, sum(self._shares)])
         self.outcome = Ensemble(1, [inputs + features, *OUTCOME_HIDDEN, 2])
         self._has_dataset = bool(run.data_source or config.init_from)
+        # With no real step to correct it, an ending just outside the logs would never be learned.
+        self._leeway = MARGIN if config.traits.needs_env else OFFLINE_MARGIN
         self._learns_reward = run.loss.predict_reward
         self._learns_ending = run.loss.termination_function is None
 
@@ -97,8 +100,9 @@ class DynamicsModel(nn.Module):
         # Where only terminal states lie farther out, the range ends just past the last survivor.
         # It is open at a bound, which may simply stop the state, and for a constant entry.
         inside = torch.stack([self.limits[0] > self.bounds[0], self.limits[1] < self.bounds[1]])
-        open_ends = self.limits.where(inside & (high > low), -_NOTHING.to(low))
-        fatal = self.survived.lerp(self.seen, MARGIN)
+        ends = self.seen.lerp(self.limits, self._leeway / MARGIN)
+        open_ends = ends.where(inside & (high > low), -_NOTHING.to(low))
+        fatal = self.survived.lerp(self.seen, self._leeway)
         self.valid_range.copy_(fatal.where(self.survived != self.seen, open_ends))
         self.endings += rows["terminated"].sum()
 

@@ -146,7 +146,9 @@ class OfflineDyna(Algorithm):
 
     def _trial(self, samples: bool = False) -> trials.Trial:
         _, time_limit, starts_anywhere = self._episodes
-        return self._planner.trials.run(time_limit, math.inf, samples, starts_anywhere)
+        planner = self._planner
+        penalty = planner.penalty(0) if isinstance(planner, PpoPlanner) else math.inf
+        return planner.trials.run(time_limit, penalty, samples, starts_anywhere)
 
     def _scores(self, trial: trials.Trial) -> np.ndarray:
         """The returns, less what the data cannot vouch for."""
