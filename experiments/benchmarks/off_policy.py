@@ -32,7 +32,7 @@ OFF_POLICY = {
 # For each pair of panels: our row of `returns`, and SB3's loss, env and steps.
 BESIDE_SB3 = {
     "short-hopper": ("sac", "Hopper-v5", 30_000),
-    "dqn-lander": ("dqn", "LunarLander-v3", 200_000),
+    "dqn-cartpole": ("dqn", "CartPole-v1", 50_000),
 }
 
 
@@ -42,6 +42,7 @@ def off_policy_speed(options: argparse.Namespace) -> None:
     for name, (loss, env, sizes, theirs, steps) in chosen(OFF_POLICY, options.only).items():
         timed = f"loss={loss}", f"env.id={env}", *sizes.split(), *UNEVALUATED, "replay.start=0"
         timed += f"total_steps={steps}", "checkpoint.every=0"
+        timed += ("replay.updates_per_step=1",) if loss == "sac" else ()  # as in a longer run
 
         def their_run(library: str, threads: int, steps: int = theirs, task=(loss, env)) -> dict:
             return peer("sb3", "off_policy", library, *task, threads, steps)

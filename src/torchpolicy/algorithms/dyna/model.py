@@ -59,7 +59,7 @@ class DynamicsModel(nn.Module):
         self.transition = Ensemble(settings.members, [inputs, *settings.hidden, sum(self._shares)])
         self.outcome = Ensemble(1, [inputs + features, *OUTCOME_HIDDEN, 2])
         self._has_dataset = bool(run.data_source or config.init_from)
-        # With no real step to correct it, an ending just outside the logs would never be learned.
+        # With no real step to correct it, a policy would live between the last survivor and the wall.
         self._leeway = MARGIN if config.traits.needs_env else OFFLINE_MARGIN
         self._learns_reward = run.loss.predict_reward
         self._learns_ending = run.loss.termination_function is None
@@ -100,8 +100,7 @@ class DynamicsModel(nn.Module):
         # Where only terminal states lie farther out, the range ends just past the last survivor.
         # It is open at a bound, which may simply stop the state, and for a constant entry.
         inside = torch.stack([self.limits[0] > self.bounds[0], self.limits[1] < self.bounds[1]])
-        ends = self.seen.lerp(self.limits, self._leeway / MARGIN)
-        open_ends = ends.where(inside & (high > low), -_NOTHING.to(low))
+        open_ends = self.limits.where(inside & (high > low), -_NOTHING.to(low))
         fatal = self.survived.lerp(self.seen, self._leeway)
         self.valid_range.copy_(fatal.where(self.survived != self.seen, open_ends))
         self.endings += rows["terminated"].sum()

@@ -160,7 +160,10 @@ class OfflineDyna(Algorithm):
     def _try_the_policy(self) -> None:
         gate, trial = self.gate, self._trial()
         gains = (scores := self._scores(trial)) - self._clones_scores
-        is_sure = gains.mean() > SURE * gains.std() / math.sqrt(len(gains))
+        # A model that sells the logged behaviour short may do so to its clone too.
+        imagined = self._report["imagined_logged_return"]
+        shortfall = max(self._report.get("logged_return", imagined) - imagined, 0)
+        is_sure = gains.mean() - shortfall > SURE * gains.std() / math.sqrt(len(gains))
         if is_sure and trial.novel_share <= MOST_NOVEL and scores.mean() > (gate.bar or 0):
             gate.bar = scores.mean().item()
             gate.release(self.steps)
