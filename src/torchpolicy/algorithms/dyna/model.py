@@ -59,7 +59,7 @@ class DynamicsModel(nn.Module):
         self.transition = Ensemble(settings.members, [inputs, *settings.hidden, sum(self._shares)])
         self.outcome = Ensemble(1, [inputs + features, *OUTCOME_HIDDEN, 2])
         self._has_dataset = bool(run.data_source or config.init_from)
-        # With no real step to correct it, a policy would live between the last survivor and the wall.
+        # With no real step to correct it, a policy would live just past the last survivor.
         self._leeway = MARGIN if config.traits.needs_env else OFFLINE_MARGIN
         self._learns_reward = run.loss.predict_reward
         self._learns_ending = run.loss.termination_function is None

@@ -28,7 +28,8 @@ TRIAL_EPISODES, TRIALS = 64, 10
 CRITIC_SHARE = 0.1  # of the iterations, in which the critic learns alone
 MOST_CHECKED = 4096
 SURE = 2  # standard errors by which a policy must beat the clone
-MOST_NOVEL = 0.5  # of its imagined steps, or the model cannot judge it
+# Of its imagined steps, or the model cannot judge it. One wrong step may end an episode.
+MOST_NOVEL, MOST_NOVEL_WITH_ENDINGS = 0.5, 0.2
 
 
 class OfflineSettings(DynaSettings):
@@ -164,7 +165,8 @@ class OfflineDyna(Algorithm):
         imagined = self._report["imagined_logged_return"]
         shortfall = max(self._report.get("logged_return", imagined) - imagined, 0)
         is_sure = gains.mean() - shortfall > SURE * gains.std() / math.sqrt(len(gains))
-        if is_sure and trial.novel_share <= MOST_NOVEL and scores.mean() > (gate.bar or 0):
+        most = MOST_NOVEL_WITH_ENDINGS if len(self._replay.where("terminated")) else MOST_NOVEL
+        if is_sure and trial.novel_share <= most and scores.mean() > (gate.bar or 0):
             gate.bar = scores.mean().item()
             gate.release(self.steps)
             self._report |= _report_of(trial)
