@@ -70,6 +70,7 @@ LEARNING = {
     "no-memory": (3, "experiment=ppo_memory model=mlp"),
     "pixels": (3, "experiment=ppo_pixels"),
 }
+FIRST_SEEDS = {"dyna-pendulum": 5, "dyna-acrobot": 5, "thrifty-pendulum": 5}  # past those tuned on
 # For each figure: its rows.
 CURVES = {
     "Hopper-v5": ["tuned-dyna-hopper", "tuned-hopper", "ppo-hopper", "a3c-hopper"],
@@ -116,7 +117,10 @@ def returns(options: argparse.Namespace) -> None:
     for cores_each in (1, 2):
         group = [name for name in rows if ("a3c" in name) == (cores_each == 2)]
         with ThreadPoolExecutor(max(1, CORES // cores_each)) as pool:
-            jobs = {x: [pool.submit(_train, x, seed) for seed in range(rows[x][0])] for x in group}
+            jobs = {
+                x: [pool.submit(_train, x, FIRST_SEEDS.get(x, 0) + n) for n in range(rows[x][0])]
+                for x in group
+            }
             for name, seeds in jobs.items():
                 results = [seed.result() for seed in seeds]
                 minutes = mean(result["process_seconds"] for result in results) / 60
