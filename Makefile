@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := atari,box2d,envpool,export,minari,mlflow,mujoco,ray,sweeps,video,wandb,test
+EXTRAS := atari,box2d,data,envpool,export,minari,mlflow,mujoco,ray,sweeps,video,wandb,test
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: train test setup benchmark

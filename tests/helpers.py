@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
@@ -23,7 +23,8 @@ from torchpolicy.config.hydra_errors import explained
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.fastpath import Modes
 from torchpolicy.spaces.leaves import Spaces
-from torchpolicy.training.resolution import adapt_to_start
+from torchpolicy.training.given import NOTHING
+from torchpolicy.training.resolution import adapt_to_start, resolve
 
 ROOT = Path(__file__).parents[1]
 VECTOR, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(3)
@@ -38,6 +39,12 @@ def make_job(*overrides, config_dir=None):
 
 def configure(*overrides, config_dir=None):
     return adapt_to_start(make_job(*overrides, config_dir=config_dir), None, False)
+
+
+def prepared(*overrides):
+    """The dataset, spaces and config that a run would get; by default, of cloning."""
+    with ExitStack() as stack:
+        return resolve(make_job("loss=bc", "eval.episodes=1", *overrides), None, NOTHING, stack)
 
 
 def make_policy(*overrides, obs=VECTOR, action=CHOICE, masked=False):

@@ -1,16 +1,15 @@
 # @package _global_
 defaults:
   - /optimizer: adam
+  - /dataset
   - _self_
 loss:
   _target_: torchpolicy.losses.behaviour_cloning
   algorithm: bc
   entropy_coeff: 0.0
 data:
-  source: null           # a Minari id or folder, or a .npz file
   validation_ratio: 0.1  # of the episodes
   patience: null         # epochs without a better validation loss; null: a quarter of them all
-  actions: auto          # discrete or continuous, for a .npz file with no env
 env:
   id: null               # the one that the dataset names, if any
   num_envs: 10           # for evaluation

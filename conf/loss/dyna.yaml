@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - /optimizer: adam
+  - /dataset  # data.source seeds the replay
   - _self_
 # Where a null stands for two values, the second is for total_steps=0: learning from data alone.
 planner: auto  # counts, for finite worlds; or ppo, in an ensemble. For larger bodies, auto is loss=dyna_sac
@@ -12,7 +13,7 @@ loss:
   clip: 0.2
   target_kl: null
   value_coeff: 0.5
-  entropy_coeff: null         # null: 0.05; 0
+  entropy_coeff: null         # null: 0.05, and a tenth of that at the end; 0
   normalize_advantages: true
   train_set_ratio: null       # of the real steps; the rest validate the model; null: 0.97; 0.9
   predict_reward: true        # false needs a reward_function
@@ -32,15 +33,12 @@ dynamics:
     weight_decay: 0.01
   grad_clip: 10
 imagination:
-  iterations: null  # after each fit, each one rollout and its epochs; null: 30; 300
+  iterations: null  # after each fit, each one rollout and its epochs; null: 30, or 60 up to 2,500 steps; 300
   num_envs: 256
   horizon: null   # the longest imagined episode: a number, or (real step, value) points; null: 16; 32
   max_novelty: null  # ends an episode at a step this many times as novel as is usual; null: never; 3
   curiosity: 2    # rewards states far from those seen, in the first half of the run
   pessimism: 1    # with total_steps=0: the cost of a step that the data does not cover
-data:
-  source: null    # seeds the replay: a Minari id or folder, or a .npz file
-  actions: auto   # discrete or continuous, for a .npz file with no env
 total_steps: 5_000
 env:
   num_envs: 1     # real ones

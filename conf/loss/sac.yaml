@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - /optimizer: adam
+  - /dataset
   - _self_
 
 loss:
@@ -18,8 +19,7 @@ replay:
   recency: 3        # 1 draws all steps alike; more favours the newer ones
   hindsight: auto   # relabelled steps for each real one; auto: 4 in a goal env
 data:
-  source: null      # a Minari id or folder, or a .npz file, to mix into every minibatch
-  share: 0.5
+  share: 0.5        # of each minibatch, from any data.source
 model_defaults:     # what model= starts from
   _target_: torchpolicy.models.SoftActorCritic
   hidden: [128, 128]

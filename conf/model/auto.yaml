@@ -11,4 +11,5 @@ prev_reward: false
 critic_only: []     # entries of a Dict observation that the actor and the export do without
 init_log_std: 0.0   # of continuous actions, where the bounds are -1 and 1
 learn_std: true     # false keeps it there
+components: 1       # more makes it a mixture of Gaussians, for demonstrations that disagree
 distribution: ${oc.select:model_defaults.distribution,null}  # replaces the Gaussian: +model.distribution._target_=my_module.Beta

@@ -1,4 +1,5 @@
-"""Writes the datasets of the offline benchmark. Arguments: ENV FOLDER"""
+"""Writes the datasets of the offline benchmark. Arguments: ENV FOLDER; or ENV RUN ROWS, for that
+run's own steps."""
 
 import sys
 import tempfile
@@ -80,6 +81,10 @@ def of_a_controller() -> dict[str, Act]:
 
 if __name__ == "__main__":
     env_id, folder = sys.argv[1], Path(sys.argv[2])
-    for kind, act in (of_sac(env_id) if env_id in MEDIOCRE else of_a_controller()).items():
-        log(env_id, act, folder / f"{kind}.npz", ROWS // 4 if kind == "narrow" else ROWS)
+    if sys.argv[3:]:
+        decide, file = torchpolicy.load(folder).compute_actions, folder / "demonstrations.npz"
+        log(env_id, lambda obs, _: decide(obs)[0], file, int(sys.argv[3]))
+    else:
+        for kind, act in (of_sac(env_id) if env_id in MEDIOCRE else of_a_controller()).items():
+            log(env_id, act, folder / f"{kind}.npz", ROWS // 4 if kind == "narrow" else ROWS)
     print(folder)

@@ -1,18 +1,13 @@
-"""DYNA: its maze, sparse rewards, its curves beside SAC's, and learning from logs alone."""
+"""DYNA: its maze, sparse rewards, and its curves beside SAC's."""
 
 import argparse
-import shutil
-import sys
 import tempfile
-from itertools import product
 from pathlib import Path
-from statistics import mean
 
 import gymnasium as gym
 import numpy as np
-from cloning import random_return
-from launch import ROOT, UNEVALUATED, evaluated, measured, ours, peer, side_by_side
-from learning import LEARNING, RUNS, finished
+from launch import ROOT, UNEVALUATED, evaluated, ours, peer, side_by_side
+from learning import LEARNING, finished
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 from tables import header, over_seeds, row
@@ -21,12 +16,6 @@ import torchpolicy
 from torchpolicy.runs import checkpoints
 
 SPARSE = {"worlds:Rooms-v0": 3000, "worlds:GridRooms-v0": 3000, "MountainCarContinuous-v0": 3000}
-LOGGED = {"plant": "worlds:Plant-v0", "hopper": "Hopper-v5", "halfcheetah": "HalfCheetah-v5"}
-OFFLINE = {
-    f"logs-{body}-{kind}": (body, kind)
-    for body in LOGGED
-    for kind in ("mediocre", "mixed", "narrow")
-}
 
 
 def maze(options: argparse.Namespace) -> None:
@@ -117,35 +106,3 @@ def dyna_speed(options: argparse.Namespace) -> None:
             score = evaluated(Path(folder), 100, seed)
         times = f"{sac['seconds']:.1f}", f"{score:.1f}", f"{seconds:.1f}"
         row(seed, f"{sac['steps']:,}", *times, f"{seconds / sac['seconds']:.2f}")
-
-
-def from_logs(name: str, seed: int) -> dict:
-    """Offline DYNA and a clone of the same file."""
-    body, kind = OFFLINE[name]
-    common = f"data.source={RUNS}/logs/{body}/{kind}.npz", f"env.id={LOGGED[body]}", f"seed={seed}"
-    common += "eval.episodes=0", "threads=1"
-    scores = {}
-    for loss, more in ("bc", ()), ("dyna", ("total_steps=0",)):
-        shutil.rmtree(run := RUNS / name / f"{loss}{seed}", ignore_errors=True)
-        result = ours(f"loss={loss}", *more, *common, keep=run)
-        scores[loss] = evaluated(run, 20, seed)
-    return result | scores
-
-
-def offline(options: argparse.Namespace) -> None:
-    """Offline DYNA beside a clone, by their real returns. In the ratio, random actions score 0."""
-    header("Logs", "Logged", "Clone", "DYNA", "Imagined", "Ratio", "Minutes")
-    names = [name for name in OFFLINE if not options.only or name in options.only]
-    for body in {OFFLINE[name][0] for name in names}:
-        if not (folder := RUNS / "logs" / body).exists():
-            folder.mkdir(parents=True)
-            measured([sys.executable, "logs.py", LOGGED[body], folder])
-    jobs = list(product(names, range(options.repeats)))
-    done = dict(zip(jobs, side_by_side(lambda job: from_logs(*job), jobs), strict=True))
-    for name in names:
-        runs = [done[name, seed] for seed in range(options.repeats)]
-        clone, own, imagined = ([x[k] for x in runs] for k in ("bc", "dyna", "imagined_return"))
-        floor = random_return(LOGGED[OFFLINE[name][0]])
-        ratio = f"{(mean(own) - floor) / (mean(clone) - floor):.2f}"
-        returns = f"{runs[0]['logged_return']:.4g}", *map(over_seeds, (clone, own, imagined))
-        row(name, *returns, ratio, f"{mean(x['process_seconds'] for x in runs) / 60:.1f}")

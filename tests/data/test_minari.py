@@ -149,3 +149,30 @@ def test_a_killed_recording_leaves_no_dataset(train, tmp_path):
     process.kill(), process.communicate()
     assert not minari.list_local_datasets()
     assert record(run, "mine/demo-v0").total_episodes == 3
+
+
+class Briefed(Counter):
+    observation_space = gym.spaces.Dict(t=Counter.observation_space, mission=gym.spaces.Text(9))
+
+    def observe(self):
+        return {"t": super().observe(), "mission": "go"}
+
+
+def test_text_entries_are_left_out_of_the_data_and_of_its_env(train, capsys):
+    gym.register("Briefed-v0", f"{__name__}:Briefed")
+    env, ends = gym.make("Briefed-v0"), {"terminations": [0, 1], "truncations": [0, 0]}
+    obs = {"t": np.zeros((3, 1), np.float32), "mission": ["go"] * 3}
+    episode = EpisodeBuffer(observations=obs, actions=[0, 1], rewards=[0.0, 0.0], **ends)
+    with warnings.catch_warnings(action="ignore"):
+        minari.create_dataset_from_buffers("briefed-v0", [episode], env)
+    run = train("loss=bc", "data.source=briefed-v0", "compile=false")
+    assert list(torchpolicy.load(run).observation_space) == ["t"]
+    assert result_of(run)["eval_return_mean"] > 0
+    assert "will not see mission" in "".join(capsys.readouterr())
+
+
+def test_metadata_of_null_is_refused(train, tmp_path):
+    foreign(gym.make("CartPole-v1"))
+    (tmp_path / "datasets/theirs-v0/data/metadata.json").write_text("null")
+    with pytest.raises(UserError, match="not a whole Minari dataset"):
+        train("loss=bc", "data.source=theirs-v0")

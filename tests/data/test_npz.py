@@ -1,21 +1,22 @@
-from contextlib import ExitStack
+import io
+import zipfile
 
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import make_job, same
+from helpers import prepared, same
 from hypothesis import given
 from hypothesis import strategies as st
 
 from torchpolicy import UserError
 from torchpolicy.data.npz_format import read_npz
-from torchpolicy.training.given import NOTHING
-from torchpolicy.training.resolution import resolve
+from torchpolicy.data.settings import Reading
 
 OBS = np.random.default_rng(0).normal(size=(12, 4)).astype(np.float32)
 ACTIONS, ENDS = np.arange(12) % 2, np.arange(12) % 4 == 3
 CLEAN = {"observations": OBS, "actions": ACTIONS, "terminals": ENDS}
 WITH_FINALS = np.concatenate([OBS.reshape(3, 4, 4), np.full((3, 1, 4), 99, np.float32)], axis=1)
+BY_ENV = OBS.reshape(3, 4, 4).swapaxes(0, 1)
 OBJECTS = np.array([{"a": 1}] * 12)
 VARIANTS = {
     "float64": CLEAN | {"observations": OBS.astype(np.float64)},
@@ -32,13 +33,24 @@ VARIANTS = {
     "T+1 in each episode": CLEAN | {"observations": WITH_FINALS.reshape(15, 4)},
     "T+1 in all": CLEAN | {"observations": np.concatenate([OBS, OBS[:1]])},
     "an axis of one": CLEAN | {"observations": OBS[:, None]},
+    "episode_index": {"obs": OBS, "acts": ACTIONS, "episode_index": np.arange(12) // 4 + 7},
+    "next.done": {"obs": OBS, "acts": ACTIONS, "next.done": ENDS},
+    "no rewards": CLEAN | {"rewards": np.zeros(0)},
+    "imitation": {
+        "obs": WITH_FINALS.reshape(15, 4),
+        "acts": ACTIONS,
+        "infos": OBJECTS,
+        "indices": [4, 8],
+        "terminal": [True, False, True],
+    },
+    "envs in turn": {
+        "obs": BY_ENV.reshape(12, 4),
+        "acts": ACTIONS.reshape(3, 4).T.ravel(),
+        "episode": np.tile(["b", "a", "c"], 4),
+    },
+    "steps, envs": {"obs": BY_ENV, "acts": ACTIONS.reshape(3, 4).T, "dones": ENDS.reshape(3, 4).T},
     "episode axis": {"obs": WITH_FINALS, "acts": ACTIONS.reshape(3, 4), "rews": np.ones((3, 4))},
 }
-
-
-def prepared(*overrides):
-    with ExitStack() as stack:
-        return resolve(make_job("loss=bc", "eval.episodes=1", *overrides), None, NOTHING, stack)
 
 
 @pytest.mark.parametrize("env", [[], ["env.id=CartPole-v1"]], ids=["no env", "env"])
@@ -61,7 +73,7 @@ def test_pairs_never_shift_or_cross_episodes(tmp_path_factory, lengths, finals, 
     ends[-1] = last_marked
     path = tmp_path_factory.mktemp("pairs") / "data.npz"
     np.savez_compressed(path, obs=np.concatenate(obs), acts=np.concatenate(steps), dones=ends)
-    dataset = read_npz(path, None)
+    dataset = read_npz(path, Reading())
     assert dataset.observations[""].tolist() == dataset.actions[""].tolist()
     assert dataset.episode_start.tolist() == (np.concatenate(steps) % 100 == 0).tolist()
 
@@ -96,9 +108,45 @@ def test_faults_are_named_by_array_and_row(save, change, message):
         prepared(save(**arrays), "env.id=CartPole-v1")
 
 
-def test_a_continuous_action_outside_its_bounds_is_refused(save):
-    with pytest.raises(UserError, match=r"acts holds 2\.5 in row 1"):
-        prepared(save(obs=OBS[:3, :3], acts=[2.0, 2.5, 0.0]), "env.id=Pendulum-v1")
+def test_actions_past_their_bounds_are_clipped_and_counted(save, caplog):
+    result = prepared(save(obs=OBS[:4, :3], acts=[2.0, 3.0, 0.5, -2.5]), "env.id=Pendulum-v1")
+    assert result.dataset.actions[""].ravel().tolist() == [2, 2, 0.5, -2]
+    assert "Clipped 2 of 4 acts" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("actions", "message"),
+    [([20, 35, 1.5], "from 1.5 to 35, mostly far outside"), ([0, -9999, 0], "-9999 in row 1")],
+)
+def test_actions_in_other_units_are_refused(save, actions, message):
+    with pytest.raises(UserError, match=message):
+        prepared(save(obs=OBS[:3, :3], acts=actions), "env.id=Pendulum-v1")
+
+
+def test_steps_of_several_envs_keep_to_their_own_episodes(save):
+    ends = np.zeros((6, 2), bool)
+    ends[2, 0] = ends[3, 1] = True
+    steps = np.arange(6)[:, None] + [0, 100]
+    dataset = prepared(save(obs=steps[..., None] / 1, acts=steps + 0.5, dones=ends)).dataset
+    assert dataset.observations[""].ravel().tolist() == [*range(6), *range(100, 106)]
+    assert (dataset.actions[""] - 0.5 == dataset.observations[""]).all()
+    assert np.flatnonzero(dataset.episode_start).tolist() == [0, 3, 6, 10]
+
+
+def test_imitations_longest_episodes_are_taken_to_have_met_the_time_limit(save):
+    source = save(obs=OBS[:11], acts=ACTIONS[:8], indices=[3, 5], terminal=[True] * 3)
+    assert np.flatnonzero(prepared(source).dataset.terminated).tolist() == [4]
+
+
+@pytest.mark.parametrize("rows", [1000, 10**13])
+def test_a_header_that_overstates_its_size_is_refused(tmp_path, rows):
+    header = {"descr": "<f4", "fortran_order": False, "shape": (rows, 4)}
+    np.lib.format.write_array_header_1_0(array := io.BytesIO(), header)
+    with zipfile.ZipFile(tmp_path / "d.npz", "w") as file:
+        for name in ("obs.npy", "acts.npy"):
+            file.writestr(name, array.getvalue() + bytes(64))
+    with pytest.raises(UserError, match="obs is damaged"):
+        prepared(f"data.source={tmp_path}/d.npz")
 
 
 @pytest.mark.parametrize("size", [0, 40, 500])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torchpolicy import UserError
 from torchpolicy.data import conforming
 from torchpolicy.data.npz_format import read_npz
+from torchpolicy.data.settings import Reading
 from torchpolicy.data.transitions import transitions
 from torchpolicy.experience.replay import Replay
 from torchpolicy.spaces.leaves import Spaces
@@ -19,7 +20,7 @@ ENDS = {"terminals": [0, 1, 0, 0], "timeouts": [0, 0, 0, 1]}
 
 def read(tmp_path, **arrays):
     np.savez(tmp_path / "d.npz", **{k: x for k, x in (STEPS | arrays).items() if x is not None})
-    dataset = read_npz(tmp_path / "d.npz", ENV.observation, finals=True)
+    dataset = read_npz(tmp_path / "d.npz", Reading(ENV.observation, outcomes=True))
     conforming.conform(dataset, ENV)
     return transitions(dataset, ENV, needs_rewards=True)
 

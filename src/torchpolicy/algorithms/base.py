@@ -19,6 +19,7 @@ from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.errors import DivergedError, Interrupted, UserError
 from torchpolicy.experience.collecting import needed_columns, open_rollout
+from torchpolicy.experience.controller import Expert
 from torchpolicy.experience.rollout import Context, Rollout
 from torchpolicy.fastpath import Mode, Modes
 from torchpolicy.policy.learner import Learner
@@ -49,6 +50,7 @@ class Setup:
     saved: dict[str, Any] | None = None  # what `load_state` will get, on a resume
     start: dict[str, Any] | None = None  # the same of `init_from`, if that learned from its data
     stream: tuple[int, ...] = ()  # sets its random numbers apart from those of other processes
+    expert: Expert | None = None  # what `data.expert` names
 
 
 class Algorithm(ABC):

@@ -12,16 +12,17 @@ $APP_CONFIG_GROUPS
 $CONFIG
 == Every key, by the option that brings it ==
 """
+_ROOT_TITLES = {"config": "always", "dataset": "a loss with /dataset in its defaults"}
 
 
 def settings_help(conf: Path) -> str:
     """The config files themselves, which explain their keys."""
     parts = [_INTRODUCTION]
-    for file in [conf / "config.yaml", *sorted(conf.glob("*/*.yaml"))]:
+    for file in [conf / "config.yaml", conf / "dataset.yaml", *sorted(conf.glob("*/*.yaml"))]:
         is_root = file.parent == conf
         text = file.read_text().partition("\nhydra:")[0].removeprefix("# @package _global_\n")
         text = re.sub(r"\$\{oc\.select:[\w.]+,(.*)\}", r"\1", text)  # its default
-        title = "always" if is_root else f"{file.parent.name}={file.stem}"
+        title = _ROOT_TITLES[file.stem] if is_root else f"{file.parent.name}={file.stem}"
         lines = [f"  {line}" for line in text.splitlines() if line.strip()]
         if not is_root and file.parent.name != "loss":
             lines = [f"  {file.parent.name}:", *(f"  {line}" for line in lines)]

@@ -16,6 +16,7 @@ Overrides = Mapping[str, Any] | Sequence[str]
 OPEN_SECTIONS = (
     *("env.kwargs.", "eval.env.kwargs.", "hooks.", "groups.", "postprocess."),
     "model.distribution.",
+    *(f"data.columns.{role}." for role in ("observations", "actions", "next_observations")),
 )
 _TAKE_A_TARGET = "model", "loss", "optimizer", "exploration", "hooks", "postprocess"
 _WORD = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./:-]*", re.ASCII | re.IGNORECASE)

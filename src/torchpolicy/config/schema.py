@@ -113,6 +113,7 @@ class ModelConfig(Target):
     outputs_are_values: bool = False  # of discrete actions; a state's is then its best legal one's
     init_log_std: float = 0.0
     learn_std: bool = True
+    components: PositiveInt = Field(1, le=64)
     distribution: NamedTarget | None = None
     core: Literal["lstm", "gru"] | None = None
     core_size: PositiveInt = Field(64, le=16_384)

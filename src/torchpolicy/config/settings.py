@@ -19,11 +19,13 @@ BUILT_IN = {
     "a2c": "torchpolicy.algorithms.on_policy.A2C",
     "ppo": "torchpolicy.algorithms.on_policy.PPO",
     "bc": "torchpolicy.algorithms.cloning.algorithm.Cloning",
+    "dagger": "torchpolicy.algorithms.cloning.dagger.Dagger",
     "dyna": "torchpolicy.algorithms.dyna.algorithm.Dyna",
     "dyna_offline": "torchpolicy.algorithms.dyna.offline.OfflineDyna",
     "dyna_sac": "torchpolicy.algorithms.dyna.off_policy.DynaSac",
     "sac": "torchpolicy.algorithms.off_policy.algorithm.SAC",
     "dqn": "torchpolicy.algorithms.off_policy.algorithm.DQN",
+    "iql": "torchpolicy.algorithms.off_policy.offline.IQL",
 }
 
 
@@ -35,6 +37,7 @@ class Traits:
     needs_outcomes: bool = False  # even with no env, it reads what followed each logged step
     unit: str = "steps"  # what its `steps` count: real env steps, or "samples" or "iterations"
     trains_critic: bool = True  # if not, a run that starts from its policy fine-tunes it
+    goes_on_with: str = "ppo"  # the loss that is suggested for that
     validates: bool = False  # its released weights are the best checkpoint, and the default one
     costly_steps: bool = False  # real steps are spent on nothing but learning, where possible
     explores: bool = False  # it follows `exploration`, and need not learn from its own samples
@@ -67,6 +70,12 @@ class Settings(Section):
     def data_source(self) -> str | None:
         source: str | None = getattr(getattr(self, "data", None), "source", None)
         return source
+
+    @property
+    def data_expert(self) -> Target | str | None:
+        """A function, or the path of a run."""
+        expert: Target | str | None = getattr(getattr(self, "data", None), "expert", None)
+        return expert
 
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:

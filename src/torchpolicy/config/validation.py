@@ -113,8 +113,8 @@ def _check_combinations(config: Config) -> None:
     name, traits, exploration = config.loss.algorithm, config.traits, config.exploration
     if not traits.needs_env and not config.settings.data_source:
         raise UserError(
-            f"loss={name} needs demonstrations: add data.source=, with a Minari id or folder or a "
-            ".npz file.\nTo make some from a trained run: "
+            f"loss={name} needs demonstrations: add data.source=, with a file, a folder or a "
+            "Minari id.\nTo make some from a trained run: "
             "torchpolicy record RUN --dataset mine/demo-v0 --episodes 25"
         )
     if traits.explores:

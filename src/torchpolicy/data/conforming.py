@@ -1,5 +1,7 @@
 """Fits a dataset to spaces, or finds spaces for it. A fault is named by its array and row."""
 
+import logging
+
 import numpy as np
 from gymnasium import spaces
 
@@ -8,6 +10,9 @@ from torchpolicy.errors import UserError
 from torchpolicy.spaces.checks import first_non_finite
 from torchpolicy.spaces.leaves import Arrays, Leaf, Leaves, Spaces, categories
 
+log = logging.getLogger(__name__)
+# How far past a bound an action may be, in halves of its range: as a rule, and at all.
+FAR, WILD = 1, 20
 CHUNK_BYTES = 2**20  # checks go through an array in pieces, so that they take no memory
 
 
@@ -52,14 +57,45 @@ def conform(dataset: Dataset, env: Spaces) -> None:
                     where = tuple(np.argwhere(wrong)[0])
                     value = "NaN" if np.isnan(chunk[where]) else chunk[where]
                     place = dataset.place(steps[first + where[0]])
+                    entry = dataset.entry(name + key, wrong[where[0]].argmax())
                     raise UserError(
-                        f"{name}{key} holds {value} in {place}, which is not in {leaf.space}.\n"
-                        "Correct or drop that row, and check env.id."
+                        f"{entry} holds {value} in {place}, which is not in {leaf.space}.\n"
+                        "Correct or drop that row, and check the units and env.id."
                     )
             # Floats are never widened: the network does that, one minibatch at a time.
             narrower = array.dtype.kind == leaf.dtype.kind == "f" and array.itemsize <= 4
             dtype = np.float32 if narrower else leaf.dtype
+            if leaf.is_box and arrays is dataset.actions:
+                array = _clipped(dataset, name + key, array, leaf)
             arrays[key] = np.ascontiguousarray(array, dtype)
+
+
+def _clipped(dataset: Dataset, name: str, actions: np.ndarray, leaf: Leaf) -> np.ndarray:
+    """As the env would clip them, since many logs hold a controller's raw output."""
+    low, high = leaf.space.low, leaf.space.high
+    # A bound that went through a narrower float may have moved a little.
+    slack = 1e-3 * np.nan_to_num(np.maximum(abs(low), abs(high)), posinf=1).clip(max=1)
+    outside = (actions < low - slack) | (actions > high + slack)
+    if not outside.any():
+        return actions
+    if (far := _is_beyond(actions, leaf, FAR).mean(0)).max() > 0.5:
+        values = actions.reshape(len(actions), -1)[:, far.argmax()]
+        raise UserError(
+            f"{dataset.entry(name, far.argmax())} runs from {values.min():.4g} to "
+            f"{values.max():.4g}, mostly far outside {leaf.space}, so its units differ.\n"
+            "Save the actions in the env's units, and check env.id."
+        )
+    count = outside.reshape(len(actions), -1).any(1).sum()
+    log.warning("Clipped %s of %s %s to %s.", f"{count:,}", f"{len(actions):,}", name, leaf.space)
+    clipped: np.ndarray = actions.clip(low, high)
+    return clipped.astype(actions.dtype) if actions.dtype.kind == "f" else clipped
+
+
+def _is_beyond(actions: np.ndarray, leaf: Leaf, halves: float) -> np.ndarray:
+    low, high = leaf.space.low.astype(float), leaf.space.high.astype(float)
+    half = np.where((low < high) & (high - low < 1e18), (high - low) / 2, 1)
+    beyond: np.ndarray = (actions < low - halves * half) | (actions > high + halves * half)
+    return beyond
 
 
 def _illegal(chunk: np.ndarray, leaf: Leaf, is_action: bool) -> np.ndarray:
@@ -70,10 +106,7 @@ def _illegal(chunk: np.ndarray, leaf: Leaf, is_action: bool) -> np.ndarray:
         counts, low = (array.reshape(leaf.shape) for array in categories(leaf.space))
         return wrong | (chunk < low) | (chunk >= low + counts)
     if is_action:
-        low, high = leaf.space.low.astype(float), leaf.space.high.astype(float)
-        # A bound that went through a narrower float may have moved a little.
-        slack = 1e-3 * np.nan_to_num(np.maximum(abs(low), abs(high)), posinf=1).clip(max=1)
-        return wrong | (chunk < low - slack) | (chunk > high + slack)
+        return wrong | _is_beyond(chunk, leaf, WILD)
     # Envs often step outside their observation bounds, so only the type's own range is checked.
     limits = (
         np.finfo(leaf.dtype)

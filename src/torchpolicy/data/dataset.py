@@ -1,6 +1,8 @@
 """Demonstrations as they were saved, whatever the file format."""
 
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,13 +36,74 @@ class Dataset:
     all_wrappers: list[dict[str, Any]] | None = None  # of an EnvSpec: the registered ones too
     folder: Path | None = None  # of a dataset that names an env
     names: tuple[str, str] = ("observations", "actions")  # what the file calls them
+    entries: dict[str, list[str]] = field(default_factory=dict)  # a table's columns, by array
+    locate: Callable[[int], str] | None = None  # where a row came from, if not from one array
+    kept_entries: list[str] | None = None  # of its env's Dict observation, if some are left out
 
     def __len__(self) -> int:
         return len(self.episode_start)
 
     def place(self, row: int) -> str:
+        if self.locate is not None:
+            return self.locate(row)
         starts = np.flatnonzero(self.episode_start[: row + 1])
         return f"row {row} (episode {len(starts) - 1}, step {row - starts[-1]})"
+
+    def entry(self, array: str, index: Any) -> str:
+        """What the file calls the number at that index of a row."""
+        return f"the column {self.entries[array][index]}" if array in self.entries else array
+
+    def infer_terminations(self, ends: np.ndarray) -> None:
+        """For formats whose `ends` include time limits. A length that is the longest, and that
+        several episodes have, is taken for the limit."""
+        lasts = np.flatnonzero(np.roll(self.episode_start, -1))
+        lengths = np.diff(lasts, prepend=-1)
+        longest = lasts[lengths == lengths.max()]
+        self.terminated, self.unclear_endings = ends.copy(), None
+        self.terminated[longest] &= len(longest) == 1
+
+
+class Growing:
+    """Arrays whose rows arrive in pieces. They grow in place, so no second copy is held."""
+
+    def __init__(self, name: object) -> None:
+        self._name = name
+        self._bytes: dict[str, bytearray] = {}
+        self._empty: Arrays = {}
+
+    def add(self, pieces: Arrays) -> None:
+        check_size(self._name, sum(map(len, self._bytes.values())))
+        for key, piece in pieces.items():
+            empty = self._empty.setdefault(key, np.empty((0, *piece.shape[1:]), piece.dtype))
+            if (dtype := np.result_type(empty, piece)) != empty.dtype:
+                earlier = np.frombuffer(self._bytes.get(key, b""), empty.dtype)
+                self._bytes[key] = bytearray(earlier.astype(dtype).data)
+                self._empty[key] = empty.astype(dtype)
+            self._bytes.setdefault(key, bytearray()).extend(piece.astype(dtype).tobytes())
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: empty.shape[1:] for key, empty in self._empty.items()}
+
+    def arrays(self) -> Arrays:
+        return {
+            key: np.frombuffer(self._bytes[key], empty.dtype).reshape(-1, *empty.shape[1:])
+            for key, empty in self._empty.items()
+        }
+
+
+def checksum(*arrays: np.ndarray) -> int:
+    total = 0
+    for array in arrays:
+        total = zlib.crc32(np.ascontiguousarray(array).data, total)
+    return total
+
+
+def check_unchanged(saved: int, present: int) -> None:
+    if saved != present:
+        raise UserError(
+            "the dataset has changed since this run was saved.\n"
+            "Restore it, or start a new run from this one with init_from."
+        )
 
 
 def check_size(name: object, size: int) -> None:

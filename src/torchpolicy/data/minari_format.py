@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 import tempfile
 import warnings
@@ -14,6 +15,7 @@ from unittest import mock
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Dict, Text
 from torch.utils._pytree import tree_leaves
 
 from torchpolicy.config.references import PREFIX
@@ -22,6 +24,7 @@ from torchpolicy.errors import UserError, missing_extra, suggest
 from torchpolicy.spaces.leaves import Leaves, Spaces
 from torchpolicy.spaces.masks import MASK
 
+log = logging.getLogger(__name__)
 _OWN_ENV = "torchpolicy_env"  # a metadata key: an EnvSpec cannot describe every wrapper
 
 
@@ -33,7 +36,7 @@ def read_minari(source: str) -> Dataset:
         raise
     except ImportError as error:
         raise UserError(f"cannot read {source}: {error}") from error
-    except (OSError, KeyError, ValueError, AssertionError) as error:
+    except (OSError, KeyError, TypeError, ValueError, AssertionError) as error:
         raise UserError(
             f"{source} is not a whole Minari dataset: {error}\nDownload or record it again."
         ) from error
@@ -44,6 +47,8 @@ def _open(source: str) -> Any:
     for folder in (path / "data", path, minari.storage.get_dataset_path(source) / "data"):
         if (folder / "metadata.json").is_file():
             metadata = json.loads((folder / "metadata.json").read_text())
+            if not isinstance(metadata, dict):
+                raise ValueError("its metadata.json holds no object")
             if not {"observation_space", "action_space"} <= set(metadata):
                 # Minari would find them out by calling whatever the dataset names as its env.
                 raise UserError(f"{source} does not list its spaces.\nSave it with a newer Minari.")
@@ -60,13 +65,20 @@ def _read(stored: Any, source: str) -> Dataset:
     total = stored.total_steps
     if not total:
         raise UserError(f"{source} is empty: there is nothing to learn from.")
-    spaces = Spaces(stored.observation_space, stored.action_space)
+    observed, kept = stored.observation_space, None
+    if isinstance(observed, Dict):
+        texts = [key for key, space in observed.items() if isinstance(space, Text)]
+        if 0 < len(texts) < len(observed):
+            log.warning("The policy will not see %s, which is text.", ", ".join(texts))
+            kept = [key for key in observed if key not in texts]
+            observed = Dict({key: observed[key] for key in kept})
+    spaces = Spaces(observed, stored.action_space)
     Leaves("obs", spaces.observation)  # refuses an unsupported space, with the advice for it
     groups = Leaves("", spaces.observation), Leaves("", spaces.action)
     row_bytes = sum(x.nbytes for group in groups for x in group.zeros(1).values())
     check_size(source, total * row_bytes)
     dataset = Dataset({}, {}, np.zeros(total, bool), np.zeros(total, np.float32), spaces=spaces)
-    dataset.terminated = np.zeros(total, bool)
+    dataset.terminated, dataset.kept_entries = np.zeros(total, bool), kept
     finals: dict[str, list[np.ndarray]] = {key: [] for key in groups[0]}
     masks, row = [], 0
     for episode in stored.iterate_episodes():

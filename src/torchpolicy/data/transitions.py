@@ -1,5 +1,7 @@
 """A dataset as the columns of its steps."""
 
+import logging
+
 import numpy as np
 
 from torchpolicy.data.dataset import Dataset
@@ -7,6 +9,8 @@ from torchpolicy.errors import UserError
 from torchpolicy.spaces.columns import NEXT
 from torchpolicy.spaces.leaves import Arrays, Spaces
 from torchpolicy.spaces.masks import MASK, MaskLayout
+
+log = logging.getLogger(__name__)
 
 
 def columns_of(dataset: Dataset, env: Spaces) -> Arrays:
@@ -54,20 +58,29 @@ def transitions(dataset: Dataset, env: Spaces, needs_rewards: bool) -> Arrays:
 def _check(dataset: Dataset, env: Spaces, needs_rewards: bool) -> None:
     if needs_rewards and dataset.rewards is None:
         raise UserError(
-            "the dataset has no rewards, which this loss learns from.\nAdd a rewards array; or "
-            "for DYNA, use loss.predict_reward=false with loss.reward_function."
+            "the dataset has no rewards, which this loss learns from.\nAdd a rewards array or "
+            "data.columns.rewards; or for DYNA, use loss.predict_reward=false with "
+            "loss.reward_function."
         )
     has_pairs = dataset.next_observations is not None and dataset.terminated is not None
     if not dataset.marks_episodes and not has_pairs:
         raise UserError(
             "the dataset does not mark where episodes end, so a reset would be learned as a step."
-            "\nAdd terminals and timeouts arrays; for one long episode, set the last timeout to 1."
+            "\nAdd terminals and timeouts arrays; for one long episode, set the last timeout to 1. "
+            "For a table, give data.columns.episode."
         )
     if dataset.unclear_endings:
         raise UserError(
             f"the dataset's {dataset.unclear_endings} may mark time limits as well as "
             "terminations, and learning must tell them apart.\n"
-            "Add a timeouts array, or name it terminals if it marks no time limit."
+            "Add a timeouts array, or name it terminals if it marks no time limit. For a table, "
+            "give it as data.columns.terminals or data.columns.timeouts."
+        )
+    lengths = np.diff(np.flatnonzero(dataset.episode_start))  # the last may be unfinished
+    if dataset.terminated is None and len(np.unique(lengths)) > 1:
+        log.warning(
+            "The episodes differ in length, but the dataset does not say how they ended, so none "
+            "counts as terminated. If some did, add terminals, or give data.columns.terminals."
         )
     if env.masked and dataset.masks is None:
         raise UserError(

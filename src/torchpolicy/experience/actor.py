@@ -88,6 +88,17 @@ class Recorder:
             self._record_endings(t, [episode.row for episode in episodes])
         return episodes
 
+    def advise(self) -> Arrays:
+        """What it would do in an env that another steps. Call `follow` next."""
+        self._decide_now()
+        return {name: self.outputs[name].copy() for name in self.env.actions}
+
+    def follow(self, taken: Arrays) -> None:
+        for name, actions in taken.items():
+            self.outputs[name][...] = actions
+        for state, following in self._carried:
+            state[...] = following
+
     def _record_endings(self, t: int, rows: list[int]) -> None:
         buffers = self._buffers
         for buffer, current in self._flags:

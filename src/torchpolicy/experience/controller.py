@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from torchpolicy.errors import UserError
 from torchpolicy.experience.actor import Actor, Recorder
 from torchpolicy.policy.batches import to_numpy
 from torchpolicy.policy.policy import TorchPolicy
-from torchpolicy.spaces.leaves import Leaf
+from torchpolicy.spaces.leaves import Arrays, Leaf
 from torchpolicy.spaces.masks import MASK
 
 Function = Callable[..., Any]
+Expert = TorchPolicy | Function
 
 
 class Controller(Recorder):
@@ -24,17 +26,28 @@ class Controller(Recorder):
 
     def __init__(self, function: Function, env: BatchedEnv) -> None:
         if env.num_envs > 1:
-            raise UserError(f"{env.name} is a vector env, but a function needs a single one.")
+            raise UserError(
+                f"{env.name} runs as {env.num_envs} envs, but a function needs a single one.\n"
+                "Use env.num_envs=1, and no vector env."
+            )
         self._function, self._takes_mask = function, False
         self._owner = getattr(function, "__self__", function)  # of a method
         self._name = getattr(function, "__name__", type(function).__name__)
         with suppress(ValueError):  # some built-in functions have no signature
             self._takes_mask = MASK in inspect.signature(function).parameters
         actions = {name: np.zeros((1, *x.shape), x.space.dtype) for name, x in env.actions.items()}
-        super().__init__(env, self._decide, actions)
+        super().__init__(env, partial(self._decide, env.frame), actions)
 
-    def _decide(self) -> None:
-        env, frame = self.env, self.env.frame
+    def catch_up(self, frames: Arrays) -> int:
+        """Shows a function that keeps state the [steps, 1, ...] of its episode so far. Returns how
+        many calls that took."""
+        count = len(frames["episode_start"]) if hasattr(self._owner, "reset") else 0
+        for t in range(count):
+            self._decide({name: column[t] for name, column in frames.items()})
+        return count
+
+    def _decide(self, frame: Arrays) -> None:
+        env = self.env
         if frame["episode_start"][0] and hasattr(self._owner, "reset"):
             self._owner.reset()
         obs = {name: frame[name][0].astype(leaf.space.dtype) for name, leaf in env.obs.items()}

@@ -74,3 +74,30 @@ def sac(
         "loss/entropy": entropy,
         "sac/temperature": temperature / output.reward_scale,
     }
+
+
+@needs("rewards", "terminated", "next_obs")
+def iql(
+    output: Any, batch: Batch, *, gamma: Tensor, expectile: Tensor, beta: Tensor, max_weight: Tensor
+) -> Loss:
+    """Implicit Q-learning (Kostrikov et al. 2022), which values only the actions in the data. The
+    advantages are in units of their own spread, so `beta` suits rewards of any scale."""
+    with torch.no_grad():
+        worth = output.target("action_values", output.obs, output.action).amin(0)
+        target = td_target(output, batch, gamma, output.next.value)
+    values = output.model.action_values(output.obs, output.action)
+    action_value_loss = (values - target).square().mean(1).sum() / 2
+
+    advantage = worth - output.value
+    value_loss = (torch.where(advantage > 0, expectile, 1 - expectile) * advantage.square()).mean()
+
+    spread = advantage.detach().square().mean().sqrt() + 1e-8
+    weights = (beta * advantage.detach() / spread).exp().minimum(max_weight)
+    policy_loss = -(weights * output.logp).sum() / weights.sum()
+    return action_value_loss + value_loss + policy_loss, {
+        "loss/policy": policy_loss,
+        "loss/value": value_loss,
+        "loss/action_value": action_value_loss,
+        "value/mean": output.value.mean() / output.reward_scale,
+        "iql/effective_share": weights.mean().square() / weights.square().mean(),
+    }

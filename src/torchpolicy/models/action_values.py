@@ -1,4 +1,4 @@
-"""The models of DQN and SAC. Both can `adopt` the actor of an `ActorCritic`."""
+"""The models of DQN, SAC and IQL. Each can `adopt` the actor of an `ActorCritic`."""
 
 import math
 from typing import Any
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from torchpolicy.config.schema import ModelConfig, Section, Width
 from torchpolicy.config.validation import parse_section
+from torchpolicy.models.actor_critic import ActorCritic
 from torchpolicy.models.base import Model
 from torchpolicy.models.ensemble import NormedEnsemble
 from torchpolicy.models.layers import Encoders, plain_mlp
+from torchpolicy.spaces.encoded_actions import ActionEncoder
 from torchpolicy.spaces.leaves import Leaves
 
 FEW_FEATURES, MOST_ACTION_GAIN = 20, 8
@@ -23,11 +25,14 @@ class QSettings(Section):
     dueling: bool = True
 
 
-class SoftSettings(Section):
-    layer_norm: bool = True
+class CriticSettings(Section):
     critic_hidden: tuple[Width, ...] = (128, 128)
     critic_layer_norm: bool = True
     critics: PositiveInt = Field(2, le=64)
+
+
+class SoftSettings(CriticSettings):
+    layer_norm: bool = True
     init_temperature: PositiveFloat = 0.003
 
 
@@ -66,7 +71,7 @@ class QNetwork(Model):
 class Critic(nn.Module):
     """The image encoders, and several estimates of an action's value."""
 
-    def __init__(self, observations: spaces.Space, actions: int, config: SoftSettings) -> None:
+    def __init__(self, observations: spaces.Space, actions: int, config: CriticSettings) -> None:
         super().__init__()
         self.encoders = Encoders(observations)
         sizes = [sum(self.encoders.sizes) + actions, *config.critic_hidden, 1]
@@ -127,6 +132,26 @@ class SoftActorCritic(Model):
         # Each leaf's outputs are its means and then its deviations.
         means = torch.cat([torch.arange(2 * size) < size for size in self._sizes])
         _copy_into(self.actor, weights, "actor.", means)
+
+
+class ImplicitActorCritic(ActorCritic):
+    """The actor and the state's value, and beside them the values of actions of any kind."""
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        num_outputs: int,
+        config: ModelConfig,
+    ) -> None:
+        super().__init__(observation_space, action_space, num_outputs, config)
+        own = parse_section(CriticSettings, "model", config.options)
+        size = ActionEncoder("action", action_space).size
+        self.action_values = Critic(observation_space, size, own)
+
+    def adopt(self, weights: dict[str, Tensor]) -> None:
+        for name in ("encoders", "actor", "action_distribution"):
+            _copy_into(self.get_submodule(name), weights, f"{name}.")
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ from torchpolicy.errors import UserError
 from torchpolicy.models import Model
 from torchpolicy.spaces.actions import ActionDistribution
 from torchpolicy.spaces.columns import matching
-from torchpolicy.spaces.distributions import BoxDistribution, Gaussian
+from torchpolicy.spaces.distributions import BoxDistribution, Gaussian, GaussianMixture
 from torchpolicy.spaces.encoded_actions import PreviousAction
 from torchpolicy.spaces.leaves import Leaves, Spaces, Tensors
 from torchpolicy.spaces.masks import MASK, MaskLayout
@@ -221,13 +221,19 @@ class Network(nn.Module):
     def _continuous_distribution(self) -> Any:
         settings, custom = self.config, self.config.distribution
         given = {"init_log_std": settings.init_log_std, "learn_std": not settings.learn_std}
+        given["components"] = settings.components > 1
         changed = [key for key, value in (given | {"distribution": custom}).items() if value]
         if changed and not any(leaf.is_box for leaf in self.actions.values()):
             raise UserError(
                 f"model.{changed[-1]} has no effect without continuous actions. Remove it."
             )
         if custom is None:
-            return partial(Gaussian, init_log_std=settings.init_log_std, learns=settings.learn_std)
+            kind: Any = Gaussian
+            if settings.components > 1:
+                kind = partial(GaussianMixture, components=settings.components)
+            return partial(kind, init_log_std=settings.init_log_std, learns=settings.learn_std)
+        if settings.components > 1:
+            raise UserError(f"model.components has no effect on {custom.target}. Remove it.")
         distribution = locate("model.distribution", custom, BoxDistribution)
         check_arguments("model.distribution", custom, distribution, given=1)
         return partial(distribution, **custom.options)

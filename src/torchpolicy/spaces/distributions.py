@@ -193,6 +193,55 @@ class Gaussian(BoxDistribution):
         return total.expand(outputs.shape[0])
 
 
+class GaussianMixture(Gaussian):
+    """The outputs are each component's mean, and then the logits of their weights (Bishop 1994)."""
+
+    def __init__(
+        self, space: spaces.Box, components: int, init_log_std: float = 0.0, learns: bool = True
+    ) -> None:
+        super().__init__(space)
+        self._table = components, self.size
+        self.num_outputs = components * (self.size + 1)
+        self.log_std = nn.Parameter(torch.full(self._table, float(init_log_std)), learns)
+        # Components that began alike would get the same gradients, and never part.
+        places = torch.linspace(-0.75, 0.75, components)
+        self.offsets = nn.Parameter(places[torch.rand(self._table).argsort(0)])
+
+    def _means(self, outputs: Tensor) -> Tensor:
+        return outputs[:, : self.offsets.numel()].reshape(-1, *self._table) + self.offsets
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        return outputs[:, self.offsets.numel() :]
+
+    def _of_highest(self, scores: Tensor, values: Tensor) -> Tensor:
+        is_highest = scores.argmax(1, True) == torch.arange(self._table[0], device=scores.device)
+        return (values * is_highest.unsqueeze(2)).sum(1)
+
+    def noise(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        choice = rng.gumbel(size=(*shape, self._table[0]))
+        return np.concatenate([super().noise(rng, shape), choice], axis=-1)
+
+    def sample(self, outputs: Tensor, noise: Tensor) -> Tensor:
+        samples = self._means(outputs) + noise[:, None, : self.size] * self._log_std().exp()
+        return self._of_highest(self._logits(outputs) + noise[:, self.size :], samples)
+
+    def mode(self, outputs: Tensor) -> Tensor:
+        """The mean of the heaviest component."""
+        return self._of_highest(self._logits(outputs), self._means(outputs))
+
+    def log_prob(self, outputs: Tensor, sample: Tensor) -> Tensor:
+        log_std = self._log_std()
+        distance = ((sample.unsqueeze(1) - self._means(outputs)) / log_std.exp()).square().sum(2)
+        each = self._logits(outputs).log_softmax(1) - 0.5 * distance - log_std.sum(1)
+        return each.logsumexp(1) - 0.5 * self.size * math.log(2 * math.pi)
+
+    def entropy(self, outputs: Tensor) -> Tensor:
+        """An upper bound, which is exact where the components do not overlap."""
+        log_weights = self._logits(outputs).log_softmax(1)
+        each = self._log_std().sum(1) + 0.5 * self.size * math.log(2 * math.pi * math.e)
+        return (log_weights.exp() * (each - log_weights)).sum(1)
+
+
 class SquashedGaussian(BoxDistribution):
     """The tanh of a Gaussian whose deviation is an output too (Haarnoja et al. 2018).
 

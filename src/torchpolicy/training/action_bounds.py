@@ -27,8 +27,13 @@ def in_other_bounds(
         before, after = BoxDistribution(guessed.space), BoxDistribution(real.space)
         gain = (before.radius / after.radius).numpy()
         shift = ((before.center - after.center) / after.radius).numpy()
-        rows = slice(first, first := first + after.size)
-        moved[f"{last_layer}.weight"][rows] *= gain[:, None]
-        moved[f"{last_layer}.bias"][rows] = moved[f"{last_layer}.bias"][rows] * gain + shift
-        moved[f"model.action_distribution.parts.{index}.log_std"] += np.log(gain)
+        for _ in range(model.components):
+            rows = slice(first, first := first + after.size)
+            moved[f"{last_layer}.weight"][rows] *= gain[:, None]
+            moved[f"{last_layer}.bias"][rows] = moved[f"{last_layer}.bias"][rows] * gain + shift
+        part = f"model.action_distribution.parts.{index}"
+        moved[f"{part}.log_std"] += np.log(gain)
+        if model.components > 1:
+            moved[f"{part}.offsets"] *= gain
+            first += model.components  # the logits of their weights
     return spaces._replace(action=actions), moved

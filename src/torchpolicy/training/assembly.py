@@ -64,7 +64,7 @@ def make_algorithm(
 ) -> Algorithm:
     config, source, modes = policy.config, resolved.source, plan.modes(policy, ranks.size)
     setup = Setup(policy, source, modes, resolved.dataset, plan.device(policy, ranks), ranks, stop)
-    setup.stream = () if ranks.leads else (ranks.rank,)
+    setup.stream, setup.expert = () if ranks.leads else (ranks.rank,), resolved.expert
     if start and not start["has_critic"]:
         setup.start = start.get("training", {}).get("algorithm")
     if saved:

@@ -15,20 +15,23 @@ from torchpolicy.config.validation import parse
 from torchpolicy.data import conforming, sources
 from torchpolicy.data.dataset import Dataset
 from torchpolicy.data.minari_format import added_wrappers, read_minari
-from torchpolicy.data.npz_format import read_npz
+from torchpolicy.data.settings import Columns, Reading
 from torchpolicy.envs.base import BatchedEnv, may_give_masks
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.envs.vector import VectorEnvs
 from torchpolicy.errors import UserError, first_line
 from torchpolicy.experience.collecting import needed_columns
+from torchpolicy.experience.controller import Expert
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.spaces.leaves import Spaces
 from torchpolicy.training import transfer
+from torchpolicy.training.experts import open_expert
 from torchpolicy.training.given import Given
 from torchpolicy.training.held_out import HeldOut, open_held_out
 from torchpolicy.training.opening import open_envs
 
 log = logging.getLogger(__name__)
+_FILTER = "gymnasium.wrappers.FilterObservation"
 
 
 class Resolved(NamedTuple):
@@ -38,6 +41,7 @@ class Resolved(NamedTuple):
     eval_env: BatchedEnv | None = None
     dataset: Dataset | None = None
     held_out: HeldOut | None = None
+    expert: Expert | None = None
 
 
 def resolve(
@@ -50,6 +54,9 @@ def resolve(
 ) -> Resolved:
     """`start` is the checkpoint that `init_from` names. The config that this gives is final."""
     config = job.config if resuming else adapt_to_start(job, start, given.env is not None)
+    expert = None
+    if config.settings.data_expert is not None:
+        config, expert = open_expert(config, job.trusts, given.env is not None)
     with_env = partial(_with_env, stack=stack, evaluates=evaluates)
     # An algorithm that also takes real steps has saved the rows that it read.
     if not config.settings.data_source or (resuming and config.traits.needs_env):
@@ -72,7 +79,10 @@ def resolve(
         found = found._replace(
             held_out=open_held_out(found.config, given, found.source, found.spaces, stack)
         )
-    return found._replace(config=parse(values))
+    if isinstance(expert, TorchPolicy):
+        name = config.settings.data_expert
+        transfer.check_spaces(expert.spaces, found.spaces, name, expert.state(), only_acts=True)
+    return found._replace(config=parse(values), expert=expert)
 
 
 def _with_better_loss(
@@ -113,10 +123,10 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
     if start is None or clone is None or not job.config.traits.trains_critic:
         if keys := sorted(key for key in typed if key.startswith("fine_tune.")):
             raise UserError(
-                f"{keys[0]} has no effect unless init_from is a loss=bc run. Remove it."
+                f"{keys[0]} has no effect unless init_from is a clone or an offline run. Remove it."
             )
-        if start and job.config.traits.values_actions and not names_model:
-            values["model"] = _model_of(start, job)  # which may have been shaped for a clone
+        if start and (adopts or (job.config.traits.values_actions and not names_model)):
+            values["model"] = _starting_model(start, job, values["model"], typed, adopts)
         return parse(values | {"fine_tune": None})
     origin = Origin.of_run(Path(str(job.config.init_from)), job.trusts)
     names_env = bool(typed & {"env", "env.id", "experiment"}) and job.config.env.id != clone.env.id
@@ -128,13 +138,7 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
         if "env.action_masks" not in typed:
             values["env"]["action_masks"] = clone.env.action_masks
     if not names_model or adopts:
-        theirs = _model_of(start, job)
-        shared = {
-            key: getattr(clone.model, key)
-            for key in transfer.OF_AN_ACTOR
-            if f"model.{key}" not in typed
-        }
-        values["model"] = values["model"] | shared if adopts else theirs
+        values["model"] = _starting_model(start, job, values["model"], typed, adopts)
     if settings := values["fine_tune"]:
         if settings["critic_steps"] is None:
             settings["critic_steps"] = min(job.config.total_steps // 10, 10_000)
@@ -143,10 +147,17 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
     return parse(values)
 
 
-def _model_of(start: dict[str, Any], job: Job) -> dict[str, Any]:
+def _starting_model(
+    start: dict[str, Any], job: Job, own: dict[str, Any], typed: set[str], adopts: bool
+) -> dict[str, Any]:
+    """That of `init_from`; or if the run `adopts` its actor alone, its `own` in that shape."""
     origin = Origin.of_run(Path(str(job.config.init_from)), job.trusts)
     # This checks the code that it names, and refuses a config that its weights do not fit.
-    model = TorchPolicy.from_state(start, origin=origin).config.to_dict()["model"]
+    config = TorchPolicy.from_state(start, origin=origin).config
+    if adopts:
+        shared = [key for key in transfer.OF_AN_ACTOR if f"model.{key}" not in typed]
+        return own | {key: getattr(config.model, key) for key in shared}
+    model = config.to_dict()["model"]
     return {key: x for key, x in model.items() if key != "sequence_length"}  # a run's own
 
 
@@ -166,9 +177,14 @@ def _with_dataset(
     values, needs_env, make_env = config.to_dict(), config.traits.needs_env, given.env
     values["data"]["source"] = source = sources.absolute(config.settings.data_source)
     actions, config = values["data"].get("actions", "auto"), parse(values)
-    # A Minari dataset may add to the env's settings; a .npz file may need the env to be understood.
-    dataset = None if sources.is_npz(source) else read_minari(source)
-    found = None
+    outcomes = needs_env or config.traits.needs_outcomes or config.model.prev_reward
+    outcomes = outcomes or bool({"next_obs", "rewards"} & needed_columns(config))
+    reading = Reading(None, outcomes, getattr(config.settings.data, "columns", Columns()))
+    # A Minari dataset may add to the env's settings; a file may need the env to be understood.
+    dataset, found = None, None
+    if sources.is_minari(source):
+        sources.refuse_columns(reading, "a Minari dataset")
+        dataset = read_minari(source)
     if dataset and dataset.env and not make_env and config.env.id in (None, dataset.env["id"]):
         found = _with_datasets_env(
             config, dataset, Origin(source, dataset.folder, trusts), with_env
@@ -182,16 +198,17 @@ def _with_dataset(
     if found is None and needs_env:
         raise UserError(
             f"loss={config.loss.algorithm} needs an env for its real steps.\nAdd env.id=ID. To "
-            "learn from the data alone, use loss=bc, or loss=dyna with total_steps=0."
+            "learn from the data alone, use loss=bc, loss=iql, or loss=dyna with total_steps=0."
         )
     known = found.spaces.observation if found else None
-    finals = needs_env or config.traits.needs_outcomes or "next_obs" in needed_columns(config)
-    dataset = dataset or read_npz(Path(source), known, finals=finals)
+    dataset = dataset or sources.read(Path(source), reading._replace(observation_space=known))
     if actions != "auto" and (found or dataset.spaces):
         raise UserError("data.actions has no effect, since the action space is known. Remove it.")
     if found is not None and found.eval_env is not None:
         conforming.check_shapes(dataset, found.spaces, found.eval_env.name)
     else:
+        if actions == "auto" and config.model.components > 1:
+            actions = "continuous"
         spaces = dataset.spaces or conforming.infer_spaces(dataset, actions)
         conforming.check_shapes(dataset, spaces, "its own space")
         masks = may_give_masks(spaces.observation, spaces.action, config.env.action_masks)
@@ -217,6 +234,10 @@ def _with_datasets_env(
                 added = dataset.env | {"wrappers": added_wrappers(dataset, registered.spec)}
             named = parse(config.to_dict() | {"env": config.env.filled_from(added)})
             origin.check_env(named.env, given=config.env)
+        if dataset.kept_entries and not config.env.wrappers:
+            keep = {"_target_": _FILTER, "filter_keys": dataset.kept_entries}
+            env = named.to_dict()["env"]
+            named = parse(config.to_dict() | {"env": env | {"wrappers": [*env["wrappers"], keep]}})
         found = with_env(named, None)
         conforming.check_shapes(dataset, found.spaces, dataset.env["id"])
     except Exception as error:  # whatever keeps a simulator from running, cloning can do without

@@ -104,7 +104,8 @@ def _assessment(
     shares: bool,
     stack: ExitStack,
 ) -> Assessment | None:
-    config, _, source, env, _, held_out = resolved
+    config, source, env = resolved.config, resolved.source, resolved.eval_env
+    held_out = resolved.held_out
     if source is None or env is None:
         return None
     policy, for_trials, camera = algorithm.policy, None, None
@@ -119,7 +120,8 @@ def _assessment(
 
 
 def _lead(loop: Loop, resolved: Resolved, given: Given) -> None:
-    job, algorithm, (config, _, source, eval_env, _, held_out) = loop.job, loop.algorithm, resolved
+    job, algorithm, config = loop.job, loop.algorithm, resolved.config
+    source, eval_env, held_out = resolved.source, resolved.eval_env, resolved.held_out
     setup, backend = algorithm.setup, None
     trust.remember(config, job.path)
     for name, text in job.hydra_files(config).items():

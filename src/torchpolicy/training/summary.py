@@ -50,11 +50,9 @@ def summary(path: Path, algorithm: Algorithm, result: dict[str, Any], is_rising:
     if not any(is_in_session(each.target) for each in (config.model, config.loss)):
         if stopped and (has_env or not traits.needs_env):
             lines.append(resume)
-        elif traits.needs_outcomes:
-            more = f"loss=dyna {shlex.quote(f'init_from={value}')}"
+        elif not traits.trains_critic and (has_env or traits.needs_outcomes):
+            more = f"loss={traits.goes_on_with} {shlex.quote(f'init_from={value}')}"
             lines.append(f"  {program} train {more}{'' if has_env else ' env.id=ID'}")
-        elif has_env and not traits.trains_critic:
-            lines.append(f"  {program} train loss=ppo {shlex.quote(f'init_from={value}')}")
         elif has_env and config.settings.length == "total_steps" and not result["stopped_by"]:
             lines.append(f"{resume} total_steps={2 * count}")
     if is_in_session(config.model.target):  # which the commands could not import

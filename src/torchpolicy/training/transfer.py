@@ -19,7 +19,11 @@ from torchpolicy.training.action_bounds import in_other_bounds
 
 # These give no other meaning to the weights.
 _MAY_DIFFER = {"sequence_length", "init_log_std", "learn_std"}
-OF_AN_ACTOR = "encoder", "hidden", "activation", "normalize_observations", "normalize_images"
+OF_AN_ACTOR = (
+    *("encoder", "hidden", "activation", "components"),
+    *("normalize_observations", "normalize_images"),
+)
+IMPLICIT = "torchpolicy.models.ImplicitActorCritic"
 
 
 def adopts(config: Config, source: Config) -> bool:
@@ -33,11 +37,17 @@ def adopts(config: Config, source: Config) -> bool:
             f"built-in actor-critic with no memory, but {config.init_from} has another.\n"
             "Record that run, and pass the dataset as data.source."
         )
+    if model.components > 1 and config.model.target != IMPLICIT:
+        raise UserError(
+            f"loss={config.loss.algorithm} cannot start from a mixture, as {config.init_from} has."
+            "\nUse loss=ppo."
+        )
     return is_built_in(config.model)
 
 
 def _has_plain_actor(model: ModelConfig) -> bool:
-    return model.target == ACTOR_CRITIC and not (model.prev_action or model.distribution)
+    is_actor_critic = model.target in (ACTOR_CRITIC, IMPLICIT)
+    return is_actor_critic and not (model.prev_action or model.distribution)
 
 
 def _guessed_spaces(state: dict[str, Any]) -> bool:

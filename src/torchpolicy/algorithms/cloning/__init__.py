@@ -1,1 +1,1 @@
-"""Behaviour cloning."""
+"""Learning from an expert: from its demonstrations, or by asking it."""

@@ -5,8 +5,7 @@ Its steps are samples.
 
 import logging
 import math
-import zlib
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,11 +15,11 @@ from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.algorithms.cloning import demonstrations
 from torchpolicy.algorithms.minibatches import check_sequences_fit, near_equal_parts
 from torchpolicy.config import settings
-from torchpolicy.config.schema import Config, Section
+from torchpolicy.config.schema import Config
 from torchpolicy.config.targets import is_built_in
 from torchpolicy.data import splitting
-from torchpolicy.data.dataset import Dataset
-from torchpolicy.errors import UserError
+from torchpolicy.data.dataset import Dataset, check_unchanged, checksum
+from torchpolicy.data.settings import DataSource
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.processes.ranks import Ranks
 from torchpolicy.seeding import (
@@ -35,11 +34,9 @@ log = logging.getLogger(__name__)
 DEFAULT_UPDATES, MOST_VALIDATIONS = 10_000, 100
 
 
-class Data(Section):
-    source: str | None
+class Data(DataSource):
     validation_ratio: float = Field(0.0, ge=0, lt=1)
     patience: PositiveInt | None = None
-    actions: Literal["auto", "discrete", "continuous"] = "auto"
 
 
 class CloningSettings(settings.Settings):
@@ -123,10 +120,8 @@ class Cloning(Algorithm):
         self._epochs = epochs = Epochs(dataset, self.config, policy.is_recurrent())
         self._batch = demonstrations.to_batch(dataset, policy)
         if not any(normalizer.count for normalizer in network.normalizers.values()):
-            demonstrations.fit_normalizers(network, self._batch, epochs.training)
-        self._checksum = 0
-        for array in (dataset.episode_start, *(x.numpy() for x in self._batch.values())):
-            self._checksum = zlib.crc32(array.data, self._checksum)
+            demonstrations.fit_normalizers(network, self._batch, splitting.rows_of(epochs.training))
+        self._checksum = checksum(dataset.episode_start, *(x.numpy() for x in self._batch.values()))
         ranks.check_same("dataset", self._checksum)
 
         self._ranks, self._lanes = ranks, _share_of(np.arange(epochs.lanes), ranks)[0]
@@ -212,11 +207,7 @@ class Cloning(Algorithm):
         }
 
     def load_state(self, state: dict[str, Any]) -> str | None:
-        if state["checksum"] != self._checksum:
-            raise UserError(
-                "the dataset has changed since this run was saved.\n"
-                "Restore it, or start a new run from this one with init_from."
-            )
+        check_unchanged(state["checksum"], self._checksum)
         for name, saved in state["model_state"].items():
             self._state[name][...] = saved
         self._best_loss, self._best_epoch, self._best_weights = state["best"]

@@ -47,34 +47,38 @@ def to_batch(dataset: Dataset, policy: TorchPolicy) -> Tensors:
     distribution, samples = network.distribution, {}
     for rows in _chunks(np.arange(len(dataset)), network):
         chunk = {name: tensor[rows] for name, tensor in batch.items()}
-        on_device = moved(chunk, network.device)
-        chunk_samples = distribution.from_env(on_device, "action")
-        for name, sample in chunk_samples.items():
+        for name, sample in distribution.from_env(moved(chunk, network.device), "action").items():
             if name not in samples:
                 samples[name] = sample.cpu().new_empty((len(dataset), *sample.shape[1:]))
             samples[name][rows] = sample.cpu()
-        # Under uniform logits, only a masked action is impossible.
-        uniform = torch.zeros(len(rows), distribution.num_outputs).to(network.device)
-        logits = network.masked(uniform, on_device)
-        if logits.any():
-            legal = distribution.log_prob(logits, chunk_samples) > MASKED_LOGIT / 2
-            empty = network.masks.first_empty_row({k: x.numpy() for k, x in chunk.items()})
-            if not legal.all() or empty is not None:
-                row = int(rows[int(legal.int().argmin()) if empty is None else empty])
-                raise UserError(
-                    f"{dataset.names[1]} in {dataset.place(row)} is forbidden by its action mask.\n"
-                    "Correct that row, or set env.action_masks=false."
-                )
+        if (forbidden := first_forbidden(network, chunk)) is not None:
+            raise UserError(
+                f"{dataset.names[1]} in {dataset.place(int(rows[forbidden]))} is forbidden by its "
+                "action mask.\nCorrect that row, or set env.action_masks=false."
+            )
     return batch | samples
 
 
-def fit_normalizers(network: Network, batch: Tensors, episodes: np.ndarray) -> None:
-    for rows in _chunks(rows_of(episodes), network):
+def first_forbidden(network: Network, rows: Tensors) -> int | None:
+    """A row whose action its mask forbids."""
+    distribution, on_device = network.distribution, moved(rows, network.device)
+    # Under uniform logits, only a masked action is impossible.
+    uniform = torch.zeros(len(next(iter(rows.values()))), distribution.num_outputs)
+    if not (logits := network.masked(uniform.to(network.device), on_device)).any():
+        return None
+    empty = network.masks.first_empty_row({name: x.numpy() for name, x in rows.items()})
+    samples = distribution.from_env(on_device, "action")
+    legal = distribution.log_prob(logits, samples) > MASKED_LOGIT / 2
+    return int(legal.int().argmin()) if empty is None and not legal.all() else empty
+
+
+def fit_normalizers(network: Network, batch: Tensors, rows: np.ndarray) -> None:
+    """Adds those rows to their statistics."""
+    for chunk in _chunks(rows, network) if len(rows) else ():
         for name, normalizer in network.normalizers.items():
             if name in batch:
-                normalizer.merge(
-                    normalizer.measure(batch[name][rows].to(network.device)), len(rows)
-                )
+                values = batch[name][chunk].to(network.device)
+                normalizer.merge(normalizer.measure(values), len(chunk))
 
 
 def validate(network: Network, batch: Tensors, episodes: np.ndarray) -> dict[str, float]:

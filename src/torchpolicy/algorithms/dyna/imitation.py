@@ -11,7 +11,7 @@ from torchpolicy.policy.network import Network
 from torchpolicy.policy.objective import Objective
 from torchpolicy.spaces.leaves import Arrays, Tensors, as_tensors
 
-MINIBATCH, CHUNK = 256, 4096
+MINIBATCH = 256
 
 
 class _Likelihood(Objective):
@@ -27,21 +27,13 @@ class _Likelihood(Objective):
 
 class Imitation:
     def __init__(self, algorithm: Algorithm, replay: Replay) -> None:
-        self._policy = policy = algorithm.policy
+        policy = algorithm.policy
         network = policy.network
         names, rows = [*network.env_inputs, *network.actions], np.zeros(MINIBATCH, int)
         self._batch = {name: replay.columns[name][rows] for name in names}
         self._batch["returns"] = np.zeros(MINIBATCH, np.float32)
         objective, mode = _Likelihood(policy.model, network), algorithm.setup.modes.acting
         self.learner = Learner(objective, policy.updater, mode, as_tensors(self._batch), [None])
-
-    def measure(self, columns: Arrays, rows: np.ndarray) -> None:
-        """Adds these rows to the policy's normalisers."""
-        for chunk in np.array_split(rows, len(rows) // CHUNK + 1) if len(rows) else ():
-            for name, normalizer in self._policy.network.normalizers.items():
-                if name in columns:
-                    values = as_tensors({name: columns[name][chunk]})[name].to(self._policy.device)
-                    normalizer.merge(normalizer.measure(values), len(chunk))
 
     def step(self, columns: Arrays, rows: np.ndarray, timestep: int, lr: float) -> None:
         for name, array in self._batch.items():

@@ -45,7 +45,13 @@ class OfflineSettings(DynaSettings):
 class OfflineDyna(Algorithm):
     Settings = OfflineSettings
     # Its critic is pessimistic, so a run of another loss fine-tunes it as it does a clone.
-    traits = Traits(needs_env=False, unit="iterations", trains_critic=False, needs_outcomes=True)
+    traits = Traits(
+        needs_env=False,
+        unit="iterations",
+        trains_critic=False,
+        needs_outcomes=True,
+        goes_on_with="dyna",
+    )
     settings: OfflineSettings
     gate: Gate
 

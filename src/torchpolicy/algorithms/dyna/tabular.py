@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from torchpolicy.algorithms.base import Algorithm, Setup
+from torchpolicy.algorithms.cloning.demonstrations import fit_normalizers
 from torchpolicy.algorithms.dyna.counts import MOST_ACTIONS, CountModel, count_values
 from torchpolicy.algorithms.dyna.dynamics import Dynamics
 from torchpolicy.algorithms.dyna.imitation import MINIBATCH, Imitation
@@ -108,9 +109,12 @@ class CountPlanner(Stateful):
         worth, columns = worth[states], replay.rows(model.examples[states])
         values = worth.max(1)
         is_best = worth >= values[:, None] - 1e-7 * np.abs(values).max()
-        self._imitation.measure(columns, np.flatnonzero(model.examples[states] >= self._measured))
+        network, new = self._algorithm.policy.network, model.examples[states] >= self._measured
+        fit_normalizers(network, as_tensors(columns), np.flatnonzero(new))
         columns["returns"] = values.astype(np.float32)
-        self._imitation.measure({"returns": columns["returns"]}, np.arange(len(states)))
+        fit_normalizers(
+            network, as_tensors({"returns": columns["returns"]}), np.arange(len(states))
+        )
         self._measured, self._rounds, self._is_stale = replay.size, self._rounds + 1, True
 
         rng = np.random.default_rng(algorithm.seed(Stream.MINIBATCHES, algorithm.steps))

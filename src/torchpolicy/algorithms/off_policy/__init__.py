@@ -1,1 +1,1 @@
-"""Learning from a replay: the one algorithm behind SAC and DQN."""
+"""Learning from a replay: SAC and DQN as they act, and IQL from a dataset alone."""

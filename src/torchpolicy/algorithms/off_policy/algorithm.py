@@ -12,13 +12,13 @@ import numpy as np
 import torch
 
 from torchpolicy.algorithms.base import Algorithm, Setup
-from torchpolicy.algorithms.off_policy.sampling import Sampler, Share
+from torchpolicy.algorithms.off_policy.logged import logged_steps, ring_of
+from torchpolicy.algorithms.off_policy.sampling import Sampler, Share, refuse_what_needs_more
 from torchpolicy.algorithms.off_policy.scales import Scales
-from torchpolicy.algorithms.off_policy.settings import OffPolicySettings, SacSettings, no_memory
+from torchpolicy.algorithms.off_policy.settings import OffPolicySettings, SacSettings
 from torchpolicy.config.schema import Config
 from torchpolicy.config.settings import Traits
 from torchpolicy.data.dataset import Dataset
-from torchpolicy.data.transitions import transitions
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.errors import UserError
 from torchpolicy.experience.explorer import Explorer
@@ -28,10 +28,8 @@ from torchpolicy.fastpath import Program
 from torchpolicy.runs.stateful import Attributes, Stateful
 from torchpolicy.schedules import value_at
 from torchpolicy.seeding import Stream
-from torchpolicy.spaces.columns import NEXT, info_keys
-from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces, as_tensors, nearest_zero
+from torchpolicy.spaces.leaves import Arrays, Leaves, Spaces, as_tensors
 
-DATASET_CHUNK = 4096
 GOAL_HORIZON = 50  # steps, in a goal env that states no time limit
 
 
@@ -60,10 +58,7 @@ class OffPolicy(Algorithm):
         super().__init__(setup)
         policy, config, settings, source = self.policy, self.config, self.settings, setup.source
         assert source is not None
-        if policy.is_recurrent():
-            raise no_memory(config)
-        if keys := info_keys(policy.objective.needs):
-            raise UserError(f"the loss needs info['{keys[0]}'], but a replay keeps no info.")
+        refuse_what_needs_more(policy)
         env = source.open_for_training(config.env.num_envs, partial(self.seed, Stream.ENVS))
         env.keep_final_masks()
         acting = settings.rollout_length, setup.modes.with_model(), self.seed(Stream.ACTIONS)
@@ -75,14 +70,10 @@ class OffPolicy(Algorithm):
         most = config.total_steps + self._steps_at_once
         self._replay = Ring("replay", frame, actions, settings.replay.capacity, most)
 
-        example = {name: x[:1] for name, x in frame.items()}
-        example |= {NEXT + name: x for name, x in example.items()} | nearest_zero(env.actions, 1)
-        example |= {"rewards": np.zeros(1, np.float32), "n_steps": np.ones(1, np.float32)}
-        example["terminated"] = np.zeros(1, bool)
         at_once = math.ceil(self._steps_at_once * settings.replay.updates_per_step)
-        self._sampler = Sampler(settings, example, at_once, self.seed(Stream.MINIBATCHES))
-        self._sampler.look_for_goals(source, env)
-        self._dataset = self._read_dataset({k: example[k] for k in frame}, actions)
+        self._sampler = Sampler(settings, policy, frame, at_once, self.seed(Stream.MINIBATCHES))
+        self._sampler.look_for_goals(source, env, settings.replay.hindsight)
+        self._dataset = self._read_dataset(frame, actions)
         self._scales = scales = self._new_scales(env.num_envs)
         self._gamma, self._least_reward = torch.zeros(()), np.zeros((), np.float32)
         inputs = as_tensors(self._explorer.steps | {"least_reward": self._least_reward})
@@ -95,8 +86,8 @@ class OffPolicy(Algorithm):
     def _read_dataset(self, frame: Arrays, actions: Arrays) -> Ring | None:
         if self.settings.data.source is None:
             return None
-        actions, saved = {name: x[:1] for name, x in actions.items()}, self.setup.saved
-        if saved is not None:  # the run has its own copy
+        frame, actions = ({name: x[:1] for name, x in each.items()} for each in (frame, actions))
+        if (saved := self.setup.saved) is not None:  # the run has its own copy
             if saved["dataset"] is None:
                 raise UserError(
                     "the run's copy of its dataset, checkpoints/dataset-*, is missing.\n"
@@ -105,29 +96,13 @@ class OffPolicy(Algorithm):
             rows = saved["dataset"]["counts"][0]
             return Ring("dataset", frame, actions, rows - 1, rows)
         assert self.setup.dataset is not None
-        steps = transitions(self.setup.dataset, self.policy.spaces, needs_rewards=True)
-        steps["episode_start"] = steps["previous"] < 0
-        if self.policy.spaces.masked:
-            steps = _with_known_next_masks(steps)
-        count = len(steps["rewards"])
-        steps["rewards"] = self._clipped(steps["rewards"])
-        rows = count + Ring.MOST_ROWS_BETWEEN_EPISODES * int(steps["episode_start"].sum())
-        ring = Ring("dataset", frame, actions, rows, count)
-        scales, gamma = self._new_scales(1), torch.tensor(value_at(self.settings.loss.gamma, 0))
-        for first in range(0, count, DATASET_CHUNK):
-            chunk = {name: x[first : first + DATASET_CHUNK, None] for name, x in steps.items()}
-            ring.add(chunk)
-            least = torch.tensor(self._sampler.check(chunk))
-            scales(as_tensors(chunk) | {"gamma": gamma, "least_reward": least})
-        return ring
+        steps, gamma = logged_steps(self.setup.dataset, self.policy), self.settings.loss.gamma
+        scales, check = self._new_scales(1), self._sampler.check
+        return ring_of(steps, frame, actions, scales, value_at(gamma, 0), check)
 
     def _new_scales(self, envs: int) -> Scales:
         relabels = self._sampler.hindsight is not None
         return Scales(self.policy.network, envs, self.settings.least_spread, relabels)
-
-    def _clipped(self, rewards: np.ndarray) -> np.ndarray:
-        limit = self.config.env.reward_clip
-        return rewards if limit is None else rewards.clip(-limit, limit)
 
     def parts(self) -> dict[str, Stateful]:
         return {
@@ -177,7 +152,8 @@ class OffPolicy(Algorithm):
         start = self._filled_from + replay.start
         if not self._explorer.collect(self.steps, self._acts_at_random()):
             return
-        steps["rewards"][...] = self._clipped(steps["rewards"])
+        if (limit := self.config.env.reward_clip) is not None:
+            steps["rewards"].clip(-limit, limit, out=steps["rewards"])
         self._replay.add(steps)
         self._gamma.fill_(gamma)
         self._least_reward[...] = self._sampler.check(steps)
@@ -187,19 +163,6 @@ class OffPolicy(Algorithm):
 
     def statistics(self) -> dict[str, float]:
         return super().statistics() | {"replay/size": len(self._replay)}
-
-
-def _with_known_next_masks(steps: Arrays) -> Arrays:
-    """A file's masks are those that were acted on, so an episode's last observation has none."""
-    known = ~steps["truncated"]
-    if known.sum() < len(known) / 4:
-        raise UserError(
-            "most steps of the dataset are not followed by their next one, whose action mask "
-            "their targets need.\nKeep each episode's steps in order, or put the mask in the "
-            "observation."
-        )
-    steps["episode_start"] |= np.roll(~known, 1)
-    return {name: column[known] for name, column in steps.items()}
 
 
 class SAC(OffPolicy):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchpolicy.algorithms.off_policy.settings import HINDSIGHT, OffPolicySettings
+from torchpolicy.algorithms.off_policy.settings import HINDSIGHT, SamplingSettings, no_memory
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.envs.sync import SyncEnvs
@@ -16,8 +16,10 @@ from torchpolicy.envs.vector import VectorEnvs
 from torchpolicy.errors import UserError
 from torchpolicy.experience.hindsight import ACHIEVED, DESIRED, Hindsight
 from torchpolicy.experience.ring import Ring
+from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.runs.stateful import Stateful
-from torchpolicy.spaces.leaves import Arrays
+from torchpolicy.spaces.columns import NEXT, info_keys
+from torchpolicy.spaces.leaves import Arrays, nearest_zero
 
 log = logging.getLogger(__name__)
 MOST_BYTES = 8 * 2**20  # of the minibatches that are drawn at once, unless one is larger
@@ -35,10 +37,20 @@ class Sampler(Stateful):
     """`batch` holds several minibatches end to end, since one draw for all costs little more."""
 
     def __init__(
-        self, settings: OffPolicySettings, example: Arrays, minibatches: int, seed: int
+        self,
+        settings: SamplingSettings,
+        policy: TorchPolicy,
+        frame: Arrays,
+        minibatches: int,
+        seed: int,
     ) -> None:
-        """`example` is one legal row of every column."""
+        """`frame` has legal rows of the network's inputs."""
         self._settings, self._rng = settings, np.random.default_rng(seed)
+        example = {name: x[:1] for name, x in frame.items()}
+        example |= {NEXT + name: x for name, x in example.items()}
+        example |= nearest_zero(policy.network.actions, 1)
+        example |= {"rewards": np.zeros(1, np.float32), "n_steps": np.ones(1, np.float32)}
+        example["terminated"] = np.zeros(1, bool)
         size = settings.minibatch_size
         fitting = MOST_BYTES // (size * sum(x.nbytes for x in example.values()))
         self.rows = np.arange(max(min(minibatches, fitting), 1) * size).reshape(-1, size)
@@ -46,7 +58,7 @@ class Sampler(Stateful):
         self._by_minibatch = {k: x.reshape(-1, size, *x.shape[1:]) for k, x in self.batch.items()}
         self.hindsight: Hindsight | None = None
         self._gave_up = False  # on hindsight
-        self._ratio = HINDSIGHT if (ratio := settings.replay.hindsight) == "auto" else ratio
+        self._ratio, self._is_optional = 0.0, True
 
     def fill(self, count: int, shares: list[Share], gamma: float) -> None:
         """The first `count` minibatches, each with the same shares."""
@@ -70,14 +82,16 @@ class Sampler(Stateful):
             self._by_minibatch[name][:count, first : first + size] = shaped
         return first + size
 
-    def look_for_goals(self, source: EnvSource, env: BatchedEnv) -> None:
+    def look_for_goals(self, source: EnvSource, env: BatchedEnv, ratio: float | str) -> None:
+        self._is_optional = ratio == "auto"
+        self._ratio = HINDSIGHT if self._is_optional else float(ratio)
         try:
             if self._ratio:
                 self.hindsight = _hindsight(source, env)
         except UserError as error:
-            if self._settings.replay.hindsight != "auto" or DESIRED in env.obs:
+            if not self._is_optional or DESIRED in env.obs:
                 self._do_without_hindsight(error)
-        if self.hindsight and self._settings.replay.hindsight == "auto":
+        if self.hindsight and self._is_optional:
             log.info("This is a goal env, so steps are relabelled in hindsight.")
 
     def check(self, steps: Mapping[str, np.ndarray]) -> float:
@@ -90,7 +104,7 @@ class Sampler(Stateful):
             return 0.0
 
     def _do_without_hindsight(self, reason: UserError) -> None:
-        if self._settings.replay.hindsight != "auto":
+        if not self._is_optional:
             raise UserError(
                 f"replay.hindsight cannot work: {reason}.\nEvery reward must be "
                 "compute_reward(achieved_goal, desired_goal, info) for any info; or remove it."
@@ -110,8 +124,16 @@ class Sampler(Stateful):
         self._rng.bit_generator.state = state["rng"]
         if self.hindsight and state["hindsight"]:
             self.hindsight.load_state(state["hindsight"])
-        elif state["gave_up"] and self._settings.replay.hindsight == "auto":
+        elif state["gave_up"] and self._is_optional:
             self.hindsight, self._gave_up = None, True
+
+
+def refuse_what_needs_more(policy: TorchPolicy) -> None:
+    """Than the single steps that it draws."""
+    if policy.is_recurrent():
+        raise no_memory(policy.config)
+    if keys := info_keys(policy.objective.needs):
+        raise UserError(f"the loss needs info['{keys[0]}'], but a replay keeps no info.")
 
 
 def _hindsight(source: EnvSource, env: BatchedEnv) -> Hindsight:

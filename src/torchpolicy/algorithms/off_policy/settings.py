@@ -8,6 +8,7 @@ from torchpolicy.config.arguments import loss_of
 from torchpolicy.config.schema import Config, Fraction, Section
 from torchpolicy.config.settings import Settings, Workload
 from torchpolicy.config.targets import is_built_in, locate
+from torchpolicy.data.settings import DataSource
 from torchpolicy.errors import UserError
 from torchpolicy.experience.advantages import Discount
 from torchpolicy.models import SoftActorCritic
@@ -17,6 +18,7 @@ HINDSIGHT = 4  # relabelled steps for each real one
 SHORT_RUN, LONG_RUN = 10_000, 50_000
 # Within bounds, no distribution has the entropy of a Gaussian wider than 0.48.
 _RANGES = {"huber": (1e-6, 1e30), "pessimism": (0, 1), "target_std": (0.01, 0.45)}
+_RANGES |= {"expectile": (0.01, 0.99), "beta": (0, 20), "max_weight": (1, 1e6)}
 ROWS_FOR_EACH_ENV = 40  # at the least: a stack's older frames, and a few steps
 
 
@@ -37,18 +39,29 @@ class ReplaySettings(Section):
     hindsight: Annotated[NonNegativeFloat, BeforeValidator(_ratio)] | Literal["auto"]
 
 
-class Data(Section):
-    source: str | None
+class Data(DataSource):
     share: Fraction
 
 
-class OffPolicySettings(Settings):
+class SamplingSettings(Settings):
+    """Of any algorithm that learns from steps drawn one by one."""
+
     loss: Returns
+    minibatch_size: PositiveInt
+    least_spread: Fraction
+
+    def check(self, config: Config) -> None:
+        model = config.model
+        if model.core or model.prev_action or model.prev_reward:
+            raise no_memory(config)
+        if is_built_in(config.loss):
+            _check_coefficients(loss_of(config)[1].scheduled)
+
+
+class OffPolicySettings(SamplingSettings):
     replay: ReplaySettings
     data: Data
     rollout_length: PositiveInt
-    minibatch_size: PositiveInt
-    least_spread: Fraction
 
     may_change: ClassVar[tuple[str, ...]] = "replay", "minibatch_size", "data.share"
     most_random_steps: ClassVar[int] = 2000
@@ -77,17 +90,14 @@ class OffPolicySettings(Settings):
         return 2 if total_steps < SHORT_RUN else 1
 
     def check(self, config: Config) -> None:
+        super().check(config)
         model = config.model
-        if model.core or model.prev_action or model.prev_reward:
-            raise no_memory(config)
         given = {"critic_only": model.critic_only, "init_log_std": model.init_log_std}
         for key, value in (given | {"learn_std": not model.learn_std}).items():
             if value:
                 raise UserError(
                     f"model.{key} has no effect with loss={config.loss.algorithm}. Remove it."
                 )
-        if is_built_in(config.loss):
-            _check_coefficients(loss_of(config)[1].scheduled)
         if self.replay.capacity < (least := ROWS_FOR_EACH_ENV * config.env.num_envs):
             raise UserError(
                 f"replay.capacity={self.replay.capacity} is too small for "

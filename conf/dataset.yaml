@@ -1,0 +1,12 @@
+# @package _global_
+data:
+  source: null    # a table, an HDF5 or .npz file, a folder of those, LeRobot's folder, or a Minari id
+  columns:        # of a table
+    observations: null       # [level,flow]; * stands for any text
+    actions: null
+    rewards: null            # these four name one column each; null: one with the usual name
+    episode: null
+    terminals: null          # 1 where an episode terminated
+    timeouts: null           # 1 where it was cut
+    next_observations: null  # null: the next row's
+  actions: auto   # discrete or continuous, where no env says which
