@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := atari,box2d,data,envpool,export,minari,mlflow,mujoco,ray,sweeps,video,wandb,test
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: train test setup benchmark
 
@@ -24,9 +24,14 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.core: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) .
+	$(INSTALL) --editable .
 	touch $@
 
+# Box2D has no wheel, and its build needs swig without saying so. Hydra's Ray launcher asks for
+# a cloudpickle that crashes this Python, and works with the newest.
 .venv/.extras: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[$(EXTRAS)]'
+	$(INSTALL) swig setuptools
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation box2d-py
+	$(INSTALL) --editable '.[$(EXTRAS)]'
+	$(INSTALL) --no-deps hydra-ray-launcher
 	touch $@ .venv/.core

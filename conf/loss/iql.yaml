@@ -7,9 +7,9 @@ loss:
   _target_: torchpolicy.losses.iql
   algorithm: iql
   gamma: 0.99
-  n_step: 1
+  n_step: 5
   expectile: 0.7    # 0.5 values the logged behaviour; nearer 1, its best actions
-  beta: 1.0         # an action's weight is exp(beta x its advantage over their spread); 0 clones
+  beta: 2.0         # an action's weight is exp(beta x its advantage over their spread); 0 clones
   max_weight: 100
 model_defaults:     # what model= starts from
   _target_: torchpolicy.models.ImplicitActorCritic

@@ -105,7 +105,10 @@ class Minibatches:
 
     def _advantage_moments(self) -> Tensor:
         """The mean and deviation of each minibatch, over all the ranks' parts of it."""
-        parts = [self._batch["advantages"][rows.ravel()].double() for rows in self._parts]
+        parts = [
+            self._batch["advantages"][torch.from_numpy(rows.ravel())].double()
+            for rows in self._parts
+        ]
         sums = torch.tensor(
             [[len(x), x.sum(), x.square().sum()] for x in parts], dtype=torch.float64
         )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from functools import reduce
 from operator import getitem
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError, create_model
 
@@ -14,15 +14,13 @@ from torchpolicy.config.settings import Settings, loss_keys, refuse_if_anothers
 from torchpolicy.config.targets import is_built_in
 from torchpolicy.errors import UserError, suggest
 
-Parsed = TypeVar("Parsed", bound=BaseModel)
-
 
 def parse(values: dict[str, Any]) -> Config:
     """Enough to act with. It imports nothing that the values name."""
     return _parsed(Config, values, values)
 
 
-def parse_section(kind: type[Parsed], key: str, values: Any) -> Parsed:
+def parse_section[Parsed: BaseModel](kind: type[Parsed], key: str, values: Any) -> Parsed:
     fields: dict[str, Any] = {key: kind}
     section: Parsed = getattr(_parsed(create_model(key, **fields), {key: values}, ()), key)
     return section
@@ -54,7 +52,9 @@ class _UnknownKeyError(UserError):
     key = ""
 
 
-def _parsed(kind: type[Parsed], values: dict[str, Any], other_keys: Iterable[str]) -> Parsed:
+def _parsed[Parsed: BaseModel](
+    kind: type[Parsed], values: dict[str, Any], other_keys: Iterable[str]
+) -> Parsed:
     try:
         return kind.model_validate(values)
     except ValidationError as error:

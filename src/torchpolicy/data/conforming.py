@@ -56,7 +56,7 @@ def conform(dataset: Dataset, env: Spaces) -> None:
                 if (wrong := _illegal(chunk, leaf, arrays is dataset.actions)).any():
                     where = tuple(np.argwhere(wrong)[0])
                     value = "NaN" if np.isnan(chunk[where]) else chunk[where]
-                    place = dataset.place(steps[first + where[0]])
+                    place = dataset.place(steps.item(first + where[0]))
                     entry = dataset.entry(name + key, wrong[where[0]].argmax())
                     raise UserError(
                         f"{entry} holds {value} in {place}, which is not in {leaf.space}.\n"

@@ -97,7 +97,7 @@ def _csv_batches(path: Path, skipped: int, separator: str, header: list[str]) ->
         for batch in arrow_csv.open_csv(pa.input_stream(path), *options):
             rows = np.arange(last + 1, last + 1 + len(batch) + len(blanks))
             rows = np.setdiff1d(rows, blanks, assume_unique=True)[: len(batch)]
-            last = rows[-1] if len(rows) else last
+            last = rows.item(-1) if len(rows) else last
             cells = [compute.ascii_trim(column, ' \t"') for column in batch.columns]
             filled = sum(compute.binary_length(column).to_numpy() for column in cells) > 0
             if not np.all(filled):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
@@ -11,7 +11,6 @@ from torchpolicy.spaces.columns import INFO, OUTCOMES
 
 Batch = dict[str, Tensor]
 Loss = tuple[Tensor, dict[str, Tensor]]  # the scalar to minimise, and statistics by tag
-Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONAL = (*OUTCOMES, "action", "episode_start", "next_obs", "noise")
 
 
@@ -25,7 +24,7 @@ class Output:
     logits: Tensor  # the model's outputs after masking, [B, num_outputs]
 
 
-def needs(*columns: str) -> Callable[[Function], Function]:
+def needs[Function: Callable[..., Any]](*columns: str) -> Callable[[Function], Function]:
     """Names the columns that a loss or a post-processing step reads, beyond the usual ones."""
     for name in columns:
         if name not in _OPTIONAL and not name.startswith(INFO):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +14,6 @@ from torch import distributed as dist
 
 from torchpolicy.errors import UserError, first_line
 from torchpolicy.processes.children import torchrun_size
-
-T = TypeVar("T")
 
 
 class Ranks:
@@ -75,13 +73,13 @@ class Ranks:
         rows[self.rank] = tensor
         return self.add_up(rows)
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's. For rare messages, since it pickles."""
         values = [value] * (self.size if self._connected else 1)
         self._call(dist.all_gather_object, values, value)
         return values
 
-    def broadcast(self, value: T) -> T:
+    def broadcast[T](self, value: T) -> T:
         """The value that rank 0 gave."""
         box = [value]
         self._call(dist.broadcast_object_list, box, 0)

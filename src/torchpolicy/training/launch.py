@@ -11,6 +11,7 @@ from os import PathLike
 from pathlib import Path
 from traceback import extract_tb, format_exc
 from typing import Any
+from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -48,7 +49,11 @@ def train_from_command_line(arguments: list[str]) -> None:
     flags = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     flags.add_argument("--config-dir", "-cd", nargs="?")
     try:
-        with explained(arguments, flags.parse_known_args(arguments)[0].config_dir):
+        with (
+            explained(arguments, flags.parse_known_args(arguments)[0].config_dir),
+            # Hydra 1.3 gives argparse a help text that is no string, which this would refuse.
+            mock.patch.object(argparse.ArgumentParser, "_check_help", create=True),
+        ):
             hydra.main(str(composition.CONF), "config", version_base="1.3")(_hydra_task)()
     except OSError as error:
         if not any(
