@@ -10,6 +10,7 @@ loss:
   value_coeff: 0.5
   entropy_coeff: 0.0
   normalize_advantages: false
+workers: auto  # processes that divide the envs and each minibatch; auto: several where that pays
 env:
   num_envs: 8
 rollout_length: 32

@@ -1,17 +1,27 @@
-"""What A3C, sweeps and engines gain from more processes, and what each update costs them."""
+"""What workers, sweeps and engines gain from more processes, and what each update costs them."""
 
 import argparse
 import json
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
-from launch import QUICK_PPO, ROOT, UNEVALUATED, measured, ours
+from launch import QUICK_PPO, ROOT, UNEVALUATED, chosen, measured, ours
 from tables import header, rate, row, spread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from workloads import TENSOR_WORKLOADS, WORKLOADS
 
 TRAIN = "-m", "torchpolicy", "train", "eval.every=0"
+DIVIDED = {
+    **{
+        x: [*WORKLOADS[x].overrides(), f"total_steps={WORKLOADS[x].steps}"]
+        for x in ("S1", "S2", "wide")
+    },
+    "S4": [*TENSOR_WORKLOADS["S4"].overrides("tensor"), "total_steps=1638400"],
+    "hopper-defaults": ["loss=ppo", "env.id=Hopper-v5", "total_steps=40960"],
+}
 
 
 def scaling(options: argparse.Namespace) -> None:
@@ -27,6 +37,26 @@ def scaling(options: argparse.Namespace) -> None:
                     ours(*sizes, steps, f"workers={workers}", f"compile={compile_choice}")
                 )
         row(two[0]["update_mode"], spread(one), spread(two), f"{rate(two) / rate(one):.2f}x")
+
+
+def workers(options: argparse.Namespace) -> None:
+    """Compiled A2C and PPO with two workers against one; and the same beside a busy process."""
+    header("Workload", "1 worker", "2 workers", "Ratio", "Ratio beside a busy process")
+    for name, overrides in chosen(DIVIDED, options.only).items():
+        run = *overrides, *UNEVALUATED, "compile=true"
+        one, two = _in_turns(run, options.repeats)
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                crowded = [rate(each) for each in _in_turns(run, 1)]
+            finally:
+                busy.kill()
+        ratios = rate(two) / rate(one), crowded[1] / crowded[0]
+        row(name, spread(one), spread(two), *(f"{ratio:.2f}x" for ratio in ratios))
+
+
+def _in_turns(run: tuple[str, ...], repeats: int) -> tuple[list[dict], list[dict]]:
+    results = [ours(*run, f"workers={count}") for count in (1, 2) * repeats]
+    return results[::2], results[1::2]
 
 
 def sweep(options: argparse.Namespace) -> None:

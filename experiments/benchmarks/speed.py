@@ -89,7 +89,7 @@ def backends(options: argparse.Namespace) -> None:
         results = {name: [] for name in names}
         for name in names * options.repeats:
             run = "loss=ppo", *overrides.split(), f"env.backend={name}"
-            results[name].append(ours(*run, "eval.episodes=0", "eval.every=0"))
+            results[name].append(ours(*run, "workers=1", "eval.episodes=0", "eval.every=0"))
         row(f"`{overrides}`", *(spread(results[x]) if x in results else "" for x in columns))
 
 

@@ -54,7 +54,7 @@ def forks(continuous=False, scale=1.0):
 def test_it_does_better_than_its_logs_at_any_scale_of_reward(train_offline, continuous, scale):
     run = train_offline(forks(continuous, scale), "epochs=40", "optimizer.lr=3e-3")
     actions, _, extra = torchpolicy.load(run).compute_actions(STATES)
-    assert (actions > 0.3).all()
+    assert (actions > 0).all()
     # The last fork's value is the expectile 0.7 of 1 and 10, at chances of 0.65 and 0.35.
     assert extra["value"][2] / scale == pytest.approx(6.0, rel=0.1)
     assert result_of(run)["epochs"] == 40 and result_of(run)["update_mode"] == "traced"

@@ -1,11 +1,15 @@
+import multiprocessing
+from contextlib import closing
+
 import numpy as np
 import pytest
 import yaml
-from helpers import result_of, same, scalars
+from helpers import configure, result_of, same, scalars
 from toys import Counter
 
 import torchpolicy
 from torchpolicy import UserError
+from torchpolicy.envs.source import EnvSource
 
 TAGS = {"loss/total", "loss/policy", "loss/value", "loss/entropy", "grad/global_norm"}
 TAGS |= {"model/var_norm", "schedule/lr", "schedule/entropy_coeff", "episode/return"}
@@ -80,10 +84,26 @@ def test_evaluation_cuts_an_endless_episode(train):
 
 
 def test_subprocess_envs_train_as_in_process_ones_do(train):
-    options = "loss=a2c", "env.num_envs=2", "env.id=Pendulum-v1", "total_steps=500"
-    runs = [train(*options, f"env.backend={backend}") for backend in ("sync", "async")]
+    options = "loss=a2c", "env.num_envs=3", "env.id=Pendulum-v1", "total_steps=750"
+    options += ("eval.episodes=4",)  # so that some envs rest while others play
+    runs = (
+        train(*options, "env.backend=sync"),
+        train(*options, "env.backend=async", "env.processes=2"),
+    )
     assert same(*(torchpolicy.load(run).get_weights() for run in runs))
     assert len({result_of(run)["eval_return_mean"] for run in runs}) == 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "processes"),
+    [([], 2), (["env.processes=3"], 3), (["env.id=toys:Counter-v0"], 4)],
+)
+def test_only_gymnasiums_envs_share_a_process_unless_asked(monkeypatch, overrides, processes):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    before = len(multiprocessing.active_children())
+    source = EnvSource(configure("env.backend=async", *overrides).env)
+    with closing(source.open(4, lambda row: row)):
+        assert len(multiprocessing.active_children()) - before == processes
 
 
 def test_a_run_is_never_overwritten(train):

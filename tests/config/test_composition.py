@@ -26,7 +26,8 @@ def mine(tmp_path):
 @pytest.mark.parametrize("file", sorted(CONF.glob("*/*.yaml")), ids=lambda f: f.stem)
 def test_every_option_composes(file):
     group, extra = file.parent.name, ["schedule.factors=[[0,1]]"] * (file.stem == "piecewise")
-    extra += ["data.source=mine/demo-v0"] * (file.stem == "bc")
+    extra += ["data.source=mine/demo-v0"] * (file.stem in ("bc", "iql"))
+    extra += ["data.expert=outputs/expert"] * (file.stem == "dagger")
     if group == "exploration" and file.stem != "sample":
         with pytest.raises(UserError, match="cannot work with loss=a3c"):
             configure(f"{group}={file.stem}")

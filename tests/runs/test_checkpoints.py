@@ -92,7 +92,7 @@ for fatal in itertools.count():
     if os.fork() == 0:
         lines = itertools.count()
         def trace(frame, event, argument):
-            if frame.f_code.co_filename.endswith(("files.py", "pathlib.py")):
+            if frame.f_code.co_filename.endswith(("files.py", "pathlib/__init__.py")):
                 return os._exit(9) if next(lines) == fatal else trace
         sys.settrace(trace)
         checkpoints.write(file, {"x": np.ones(1000)})

@@ -32,7 +32,7 @@ from torchpolicy.runs.stateful import Stateful
 from torchpolicy.seeding import derive_seed, global_random_state, restore_global_random_state
 from torchpolicy.spaces.leaves import Arrays, Spaces, Tensors
 
-_OWN_STATE = "gate", "ranks", "rollout", "torch", "numpy", "python", "cuda"
+_OWN_STATE = "gate", "ranks", "workers", "rollout", "torch", "numpy", "python", "cuda"
 
 
 @dataclass
@@ -215,6 +215,7 @@ class Algorithm(ABC):
         state |= global_random_state(self.policy.device)
         if self.setup.ranks.size > 1:  # as arrays, or each rank would open every other's GPU
             state = {"ranks": self.setup.ranks.gather(checkpoints.snapshot(state))}
+            state["workers"] = self.setup.ranks.workers
         return state if self.gate is None else state | {"gate": self.gate.state()}
 
     def load_state(self, state: dict[str, Any]) -> str | None:
@@ -222,8 +223,8 @@ class Algorithm(ABC):
         ranks, states = self.setup.ranks, state.get("ranks", [state])
         if self.gate is not None:
             self.gate.load_state(state["gate"])
-        if len(states) != ranks.size:
-            return "the episodes of this number of ranks were not saved, so new ones start"
+        if not ranks.were_saved_in(state):
+            return "the episodes of this number of processes were not saved, so new ones start"
         own = states[ranks.rank]
         reasons = [part.load_state(own[name]) for name, part in self._every_part().items()]
         if "torch" in own:  # after the parts, since bringing envs back may draw from them

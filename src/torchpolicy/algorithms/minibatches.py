@@ -1,11 +1,11 @@
 """Epochs over a rollout."""
 
 import math
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from torchpolicy.algorithms.base import Algorithm
@@ -26,11 +26,13 @@ class EpochSettings(RolloutSettings):
     loss: EpochLoss
     minibatch_size: PositiveInt | None = None
     epochs: PositiveInt = 1
+    workers: Annotated[PositiveInt, Field(le=256)] | Literal["auto"] = 1
 
     may_change: ClassVar[tuple[str, ...]] = (
         *RolloutSettings.may_change,
         "epochs",
         "minibatch_size",
+        "workers",
     )
 
     def updates_per_rollout(self, config: Config) -> int:
@@ -40,6 +42,8 @@ class EpochSettings(RolloutSettings):
     def check(self, config: Config) -> None:
         super().check(config)
         check_sequences_fit(config, self.minibatch_size)
+        if self.workers != "auto" and self.workers > 1 and not config.traits.divides_work:
+            raise UserError(f"workers has no effect with loss={config.loss.algorithm}. Remove it.")
 
     def workload(self, config: Config) -> Workload:
         work = super().workload(config)
@@ -53,7 +57,7 @@ def check_sequences_fit(config: Config, minibatch_size: int | None) -> None:
 
 def sequences_of(policy: TorchPolicy, rollout: Rollout, most_rows: int | None = None) -> np.ndarray:
     """The rollout's rows for a recurrent model, [sequences, steps], so that none needs padding."""
-    length = rollout.size // rollout.env.num_envs
+    length = rollout.size // rollout.env.total
     divisors = [n for n in range(1, min(length, most_rows or length) + 1) if length % n == 0]
     nearest = min(divisors, key=lambda n: (n < 8, abs(math.log(n / 32))))
     by_env = np.arange(rollout.size).reshape(length, -1).T
@@ -77,8 +81,14 @@ class Minibatches:
             self._units = sequences_of(policy, rollout, size)
         self._shuffled = self._units.copy()
         self._parts = near_equal_parts(self._shuffled, size)
-        is_whole = self._parts[0].shape == (rollout.size,)
-        self._rows = [None if is_whole else part for part in self._parts]
+        self._rows: list[np.ndarray | None] = [*self._parts]
+        self._shares: list[float | None] = [None] * len(self._parts)
+        if self._ranks.workers > 1:
+            for index, part in enumerate(self._parts):
+                own, self._shares[index] = self._ranks.part_of(len(part))
+                self._rows[index] = part[own]
+        elif self._parts[0].shape == (rollout.size,):
+            self._rows = [None]
         self._batch = dict(rollout.batch)
         if self._ranks.size > 1 and policy.config.loss.options.get("normalize_advantages"):
             self._batch["advantage_moments"] = torch.ones(2, dtype=torch.float32)
@@ -95,7 +105,7 @@ class Minibatches:
             for index, rows in enumerate(self._rows):
                 if shared is not None:
                     self._batch["advantage_moments"].copy_(shared[index])
-                gradient = learner.gradient(timestep, rows)
+                gradient = learner.gradient(timestep, rows, self._shares[index])
                 if limit is not None and has_stepped and "policy/kl" in gradient.tags:
                     kl = gradient.statistics[gradient.tags.index("policy/kl")]
                     if kl > 1.5 * limit:
@@ -105,13 +115,11 @@ class Minibatches:
 
     def _advantage_moments(self) -> Tensor:
         """The mean and deviation of each minibatch, over all the ranks' parts of it."""
-        parts = [
-            self._batch["advantages"][torch.from_numpy(rows.ravel())].double()
-            for rows in self._parts
-        ]
-        sums = torch.tensor(
-            [[len(x), x.sum(), x.square().sum()] for x in parts], dtype=torch.float64
-        )
-        count, total, squares = self._ranks.add_up(sums).T
-        variance = (squares - total.square() / count).clamp(min=0) / (count - 1)
-        return torch.stack([total / count, variance.sqrt()], dim=1)
+        values = self._batch["advantages"].numpy(force=True)[self._shuffled.ravel()].astype(float)
+        sizes = np.array([part.size for part in self._parts])
+        sums = np.stack([sizes, *np.add.reduceat([values, values**2], sizes.cumsum() - sizes, 1)])
+        if self._ranks.replicas > 1:  # a worker has every row already
+            self._ranks.add_up(torch.from_numpy(sums))
+        count, total, squares = sums
+        variance = (squares - total**2 / count).clip(min=0) / (count - 1).clip(min=1)
+        return torch.from_numpy(np.stack([total / count, np.sqrt(variance)], axis=1))

@@ -15,7 +15,7 @@ FINE_TUNING_KL = 0.02
 
 class A2C(Algorithm):
     Settings = EpochSettings
-    traits = Traits(data_parallel=True)
+    traits = Traits(data_parallel=True, divides_work=True)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -80,6 +80,7 @@ class EnvConfig(Section):
     kwargs: dict[str, Any] = {}
     wrappers: list[NamedTarget] = []
     backend: Literal["auto", "sync", "async", "tensor", "envpool"] = "auto"
+    processes: PositiveInt | Literal["auto"] | None = None  # None: one for each env
     action_masks: bool = True
     reward_clip: PositiveFloat | None = None
     log_info: list[str] = []
@@ -182,6 +183,7 @@ class EvalEnvConfig(Section):
                 "kwargs": merged(env.kwargs if name == env.id else {}, self.kwargs),
                 "wrappers": env.wrappers if self.wrappers is None else self.wrappers,
                 "backend": "async" if env.backend == "async" else "auto",
+                "processes": env.processes if name == env.id else "auto",
                 "log_info": [],
             }
         )

@@ -44,6 +44,7 @@ class Traits:
     values_actions: bool = False  # so of an actor-critic's or a clone's weights, it takes the actor
     has_workers: bool = False  # its envs and GPUs are used by other processes, through `engine`
     data_parallel: bool = False  # it can run under torchrun
+    divides_work: bool = False  # among `workers`, with the result of one
 
 
 class Workload(NamedTuple):

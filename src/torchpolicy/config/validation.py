@@ -135,6 +135,8 @@ def _check_combinations(config: Config) -> None:
                 f"eval.{key} has no effect with eval.every=0, which evaluates only at the end.\n"
                 "Add eval.every=STEPS."
             )
+    if isinstance(config.env.processes, int) and config.env.backend != "async":
+        raise UserError("env.processes has no effect without env.backend=async. Remove it.")
     if config.engine == "ray" and not traits.has_workers:
         raise UserError(
             f"engine=ray runs A3C's workers, so it has no effect with loss={name}.\n"

@@ -43,6 +43,8 @@ class BatchedEnv(ABC):
 
     def __init__(self, name: str, spaces: Spaces, num_envs: int, use_masks: bool) -> None:
         self.name, self.spaces, self.num_envs = name, spaces, num_envs
+        # Workers divide a batch. Each draws the random numbers of all of it, and keeps its part.
+        self.total, self.part = num_envs, slice(0, num_envs)
         self.obs, self.actions = Leaves("obs", spaces.observation), Leaves("action", spaces.action)
         self.masks = MaskLayout(spaces.observation, spaces.action)
         self.rewards = np.zeros(num_envs)
@@ -85,6 +87,10 @@ class BatchedEnv(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def be_part_of(self, total: int, part: slice, seed: int) -> None:
+        """`seed` is that of the whole batch's first row."""
+        self.total, self.part, self.first_row = total, part, part.start
 
     def watch(self, keys: list[str]) -> None:
         """From now on, `info` holds these entries of each step's info, one number each."""
@@ -252,7 +258,7 @@ class BatchedEnv(ABC):
     def start_anew(self, rng: np.random.Generator) -> str:
         """For a resume that is not exact. Returns the reason."""
         self._set_pending_attrs()
-        self.reset(rng.integers(2**31, size=self.num_envs).tolist())
+        self.reset(rng.integers(2**31, size=self.total)[self.part].tolist())
         return f"{self.name} could not be brought back to where it was, and starts new episodes"
 
 

@@ -29,6 +29,7 @@ from torchpolicy.envs.tensor_env import TensorEnv
 from torchpolicy.envs.vector import VectorEnvs
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Modes
+from torchpolicy.processes.children import allotted_cores
 from torchpolicy.seeding import own_global_streams
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,10 @@ class EnvSource:
             self._spec = look_up(str(config.id))
             make = from_spec(self._spec, config.arguments)
         self.factory = EnvFactory(config.id or "the env", make, wrappers)
+        if config.backend == "async" and config.processes == "auto":
+            # A user's env may spend its steps waiting, or allow one instance in a process.
+            processes = allotted_cores() if self.is_stock else None
+            self.config = config.model_copy(update={"processes": processes})
         self.factory.remember(self._spec.entry_point if self._spec else make)
         self.training_env: Any = None  # if the first one that was opened is kept for training
         self.batches: list[BatchedEnv] = []  # all that it has opened in this process
@@ -79,6 +84,12 @@ class EnvSource:
         """Whether it is all Gymnasium's own code, of which any number of copies can run."""
         stock_wrappers = all(each.target.startswith("gymnasium.") for each in self.config.wrappers)
         return self._spec is not None and is_stock(self._spec.entry_point) and stock_wrappers
+
+    @property
+    def is_physics(self) -> bool:
+        """Whether it is one of Gymnasium's MuJoCo or Box2D envs."""
+        home = getattr(self._spec and self._spec.entry_point, "__module__", "")
+        return home.startswith(("gymnasium.envs.mujoco", "gymnasium.envs.box2d"))
 
     def repeats_itself(self) -> bool:
         """Whether `env=` would give the same env again, which must then stay open."""
@@ -101,9 +112,7 @@ class EnvSource:
         env: BatchedEnv
         if config.backend == "async":
             seeds = [seed_of(row) for row in range(count)]
-            env = SubprocessEnvs(
-                name, self.factory, seeds, config.action_masks, config.log_info, self._costly_steps
-            )
+            env = SubprocessEnvs(name, self.factory, seeds, config, self._costly_steps)
         elif isinstance(
             first := self._new() if self.training_env is None else self.training_env, TensorEnv
         ):
@@ -158,8 +167,13 @@ class EnvSource:
         assert spec is not None
         return EnvFactory(self.factory.name, from_spec(spec, self.config.arguments))()
 
-    def open_for_training(self, count: int, seed_of: Seeds) -> BatchedEnv:
-        self._training.append(env := self.open_fastest(count, seed_of))
+    def open_for_training(
+        self, count: int, seed_of: Seeds, part: slice | None = None
+    ) -> BatchedEnv:
+        """All `count` of them, or a worker's `part`."""
+        self._training.append(env := self.open_fastest(count, seed_of, part))
+        if part is not None:
+            env.be_part_of(count, part, seed_of(0))
         env.pending_attrs = dict(self.attrs)
         return env
 
@@ -181,8 +195,13 @@ class EnvSource:
             (env := self.batches.pop()).close()
             self._training = [each for each in self._training if each is not env]
 
-    def open_fastest(self, count: int, seed_of: Seeds) -> BatchedEnv:
-        name, backend = self.factory.name, self.fast_backend(count)
+    def open_fastest(self, total: int, seed_of_row: Seeds, part: slice | None = None) -> BatchedEnv:
+        rows = range(total)[part or slice(None)]
+        name, backend, count = self.factory.name, self.fast_backend(total), len(rows)
+
+        def seed_of(row: int) -> int:
+            return seed_of_row(rows.start + row)
+
         if backend is None:
             return self.open(count, seed_of)
         original = self.open(1, seed_of)

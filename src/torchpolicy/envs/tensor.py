@@ -45,13 +45,19 @@ class TensorEnvs(BatchedEnv):
     def _reset(self, seeds: Sequence[int]) -> None:
         """With a seed for each row, no start depends on the other rows. Or one may serve all."""
         rngs = [np.random.default_rng(seed) for seed in seeds]
-        firsts = [self.simulator.first_states(rng, self.num_envs // len(rngs)) for rng in rngs]
+        count, kept = (self.total, self.part) if len(rngs) == 1 else (1, slice(None))
+        firsts = [self.simulator.first_states(rng, count) for rng in rngs]
         for name, array in self.carried.items():
-            array[...] = np.concatenate([x[name] for x in firsts]) if name in self._states else 0
+            is_state = name in self._states
+            array[...] = np.concatenate([x[name] for x in firsts])[kept] if is_state else 0
         self.rng = rngs[0]
         frame = self.simulator.first_frame(moved(as_tensors(self._states), self.simulator.device))
         _refuse_misfits(frame)
         _fill(self.frame, frame)
+
+    def be_part_of(self, total: int, part: slice, seed: int) -> None:
+        super().be_part_of(total, part, seed)
+        self.reset([seed])
 
     @cached_property
     def _stepper(self) -> tuple[Arrays, Program]:

@@ -26,8 +26,9 @@ def needed_columns(config: Config, *more: str) -> frozenset[str]:
 
 def open_rollout(context: Context, source: EnvSource, seed: Callable[..., int]) -> Rollout:
     """`seed` takes a `Stream`, and perhaps a row."""
-    count = context.policy.config.env.num_envs
-    env = source.open_for_training(count, lambda row: seed(Stream.ENVS, row))
+    count, ranks = context.policy.config.env.num_envs, context.ranks
+    part = ranks.part_of(count)[0] if ranks.workers > 1 else None
+    env = source.open_for_training(count, lambda row: seed(Stream.ENVS, row), part)
     env.watch(info_keys(context.columns))
     if isinstance(env, TensorEnvs):
         return TensorRollout(context, env, seed(Stream.ACTIONS))

@@ -18,6 +18,7 @@ from torchpolicy.fastpath import Modes, Program
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.processes.ranks import Ranks
 from torchpolicy.processes.signals import StopRequest
+from torchpolicy.processes.workers import Joined, Workers
 from torchpolicy.runs.metrics import Tally
 from torchpolicy.runs.stateful import Stateful
 from torchpolicy.spaces.columns import matching
@@ -78,8 +79,8 @@ class Rollout(Stateful):
         self.rng, self._config = np.random.default_rng(seed), context.policy.config
         settings: RolloutSettings = self._config.settings
         self._length = length = settings.rollout_length
-        self.size = length * env.num_envs
-        self.steps = self.size * context.ranks.size  # that one `collect` takes, over all ranks
+        self.size = length * env.total
+        self.steps = self.size * context.ranks.replicas  # that one `collect` takes, over all ranks
         columns = columns | {"final_values": columns["rewards"].float()}
         if (length + 1) * sum(tensor.nbytes for tensor in columns.values()) > MAX_BYTES:
             raise UserError(
@@ -87,6 +88,11 @@ class Rollout(Stateful):
             )
         # One row more than the steps, for what follows the last one.
         self._buffers = {name: x.new_zeros((length + 1, *x.shape)) for name, x in columns.items()}
+        self._joined, whole = None, self._buffers
+        if isinstance(context.ranks, Workers):
+            own = {name: buffer.numpy() for name, buffer in self._buffers.items()}
+            self._joined = Joined(context.ranks, own, env.part, env.total)
+            whole = as_tensors(self._joined.arrays)
         self._cursor = 0  # the steps of an unfinished rollout
         self._is_whole = True
 
@@ -95,13 +101,13 @@ class Rollout(Stateful):
             settings.loss,
             settings.postprocess,
             None if env.clips_rewards else self._config.env.reward_clip,
-            merges=context.ranks.size == 1,
+            merges=context.ranks.replicas == 1,
             gives_rewards="rewards" in context.columns,
         )
         self._scheduled = advantages.inputs_at(0)
         is_hot = settings.updates_per_rollout(self._config) == 1
         mode = context.modes.with_model(advantages.calls_users_code, is_hot)
-        inputs = self._buffers | as_tensors(self._scheduled)
+        inputs = whole | as_tensors(self._scheduled)
         try:
             self._finish = Program(advantages, self._policy.objective.module, inputs, mode)
         except Exception as error:
@@ -114,7 +120,7 @@ class Rollout(Stateful):
         )
         kept = [*wiring.inputs, *Leaves("sample", self._policy.action_space), "logits"]
         kept += matching(columns, context.columns - {"noise"})
-        self.batch = {name: self._buffers[name][:-1].flatten(0, 1) for name in kept} | outputs
+        self.batch = {name: whole[name][:-1].flatten(0, 1) for name in kept} | outputs
 
     @abstractmethod
     def _fill(self) -> bool:
@@ -124,11 +130,13 @@ class Rollout(Stateful):
         """False if it was stopped part of the way; a later call goes on from there."""
         if not self._fill():
             return False
+        if self._joined is not None:
+            self._joined.fill()
         if self._advantages.varies:
             for name, values in self._advantages.inputs_at(timestep).items():
                 self._scheduled[name][...] = values
         self._finish.run()
-        if self._context.ranks.size > 1 and self.moments:
+        if self._context.ranks.replicas > 1 and self.moments:
             self._merge_every_ranks_moments()
         return True
 

@@ -14,7 +14,7 @@ class SteppedRollout(Rollout):
     def __init__(self, context: Context, env: BatchedEnv, seed: int) -> None:
         policy, modes, network = context.policy, context.modes, context.policy.network
         # A small MLP costs by the operation, so its critic waits for one pass at the end.
-        small = env.num_envs <= 32 and sum(x.size for x in env.final.values()) <= 8192
+        small = env.total <= 32 and env.total * sum(x[0].size for x in env.final.values()) <= 8192
         is_mlp = not (network.has_images or network.state_inputs)
         self._values_later = modes.acting > Mode.EAGER and small and is_mlp
         outputs = [*Leaves("sample", policy.action_space), "logits"]
@@ -39,8 +39,8 @@ class SteppedRollout(Rollout):
             return False
         if self._cursor == 0:
             distribution = self._policy.network.distribution
-            for name, noise in distribution.noise(self.rng, self._length, env.num_envs).items():
-                buffers[name][:-1] = noise
+            for name, noise in distribution.noise(self.rng, self._length, env.total).items():
+                buffers[name][:-1] = noise[:, env.part]
         for t in range(self._cursor, self._length):
             if stop.signal and t:  # at 0, a resume would draw the noise again
                 self._cursor = t

@@ -99,7 +99,7 @@ class TensorRollout(Rollout):
     def _fill(self) -> bool:
         env, buffers, apart = self.env, self._buffers, self._policy.device != CPU
         for name, drawn in as_tensors(self._draw(self.rng, env.rng, self.size)).items():
-            buffers[name][:-1].view(drawn.shape).copy_(drawn)
+            buffers[name][:-1] = drawn.unflatten(0, (self._length, -1))[:, env.part]
         if apart:
             for name, array in self._arrays.items():
                 self._carried[name].copy_(array)

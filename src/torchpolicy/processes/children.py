@@ -11,8 +11,9 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from multiprocessing import resource_tracker
+from multiprocessing import reduction, resource_tracker
 from multiprocessing.connection import Connection
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -60,6 +61,10 @@ class Child:
         with suppress(ConnectionError):  # the next `receive` says why it has gone
             self.connection.send(message)
 
+    def send_file(self, descriptor: int) -> None:
+        with suppress(ConnectionError):
+            reduction.send_handle(self.connection, descriptor, self._process.pid)
+
     def receive(self) -> Any:
         try:
             message = self.connection.recv()
@@ -81,6 +86,13 @@ class Child:
         self._process.join()
 
 
+def close_all(children: list[Child], patience: float) -> None:
+    for child in children:
+        child.connection.close()  # all at once, so that they close their envs together
+    for child in children:
+        child.close(patience)
+
+
 def stop_signals() -> list[int]:
     """Ctrl-C, a kill, a closed terminal, and the warning that submitit asks Slurm for."""
     optional = [x for x in (signal.SIGHUP, signal.SIGUSR2) if signal.getsignal(x) != signal.SIG_IGN]
@@ -91,7 +103,13 @@ def allotted_cores() -> int:
     # Where jobs or ranks share a machine, their launcher puts each one's share here.
     if (allotted := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         return max(int(allotted), 1)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    with suppress(OSError, ValueError):  # a container sees all of its host's cores
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(quota // period, 1))
+    return cores
 
 
 def torchrun_size() -> int:
@@ -102,7 +120,12 @@ def collect_garbage_rarely() -> None:
     """For a process of our own. Torch's imports make many objects that live to the end, and
     Python would go through them again and again, and once more at exit."""
     gc.set_threshold(100_000, 50, 100)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which would print every object that was not collected
+        gc.freeze()
 
 
 @contextmanager

@@ -19,9 +19,12 @@ from torchpolicy.processes.children import torchrun_size
 class Ranks:
     """Every rank must make the same calls in the same order. Alone, they cost nothing."""
 
+    workers = 1  # that divide one set of envs, and each minibatch
+
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size, self.leads = rank, size, rank == 0
         self._groups: dict[str, Any] = {"cpu": None}
+        self.replicas = size  # that each have envs and minibatches of their own
         self._connected = size > 1
 
     @classmethod
@@ -58,6 +61,17 @@ class Ranks:
             with _contact():
                 collective(*arguments, group=self._groups[device])
             self._connected = True
+
+    def part_of(self, count: int) -> tuple[slice, float]:
+        """This rank's part of so many rows, and its weight. If none is left for it, it gets one
+        with a weight of 0."""
+        first, end = (count * rank // self.size for rank in (self.rank, self.rank + 1))
+        return slice(first, max(end, first + 1)), (end - first) / count
+
+    def were_saved_in(self, state: dict[str, Any]) -> bool:
+        """Whether an algorithm's state has a part for each of these ranks."""
+        saved = len(state.get("ranks", [None])), state.get("workers", 1)
+        return saved == (self.size, self.workers)
 
     def disconnect(self) -> None:
         self._connected = False

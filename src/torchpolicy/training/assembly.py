@@ -1,10 +1,12 @@
 """Builds the policy and the algorithm that a resolved config asks for."""
 
 import logging
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.config.composition import Job
@@ -15,6 +17,7 @@ from torchpolicy.fastpath import Mode
 from torchpolicy.policy.policy import TorchPolicy, spaces_of
 from torchpolicy.processes.ranks import Ranks
 from torchpolicy.processes.signals import StopRequest
+from torchpolicy.seeding import Stream, derive_seed, seed_process
 from torchpolicy.training import plan, transfer
 from torchpolicy.training.resolution import Resolved
 
@@ -33,6 +36,13 @@ def check_ranks(job: Job, ranks: Ranks) -> None:
         raise UserError("rank_timeout has no effect without torchrun. Remove it.")
     own = {"data": {"source"}, "init_from": True, "threads": True}  # these may differ by host
     ranks.check_same("config", config.model_dump(exclude=own))  # type: ignore[arg-type]
+
+
+def prepare_process(seed: int, ranks: Ranks, stack: ExitStack) -> None:
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(1)  # initial weights would otherwise depend on the machine's cores
+    stack.enter_context(threadpool_limits(1, "blas"))  # NumPy's, which replays use
+    seed_process(derive_seed(seed, Stream.GLOBALS, *([] if ranks.leads else [ranks.rank])))
 
 
 def make_policy(
@@ -62,9 +72,10 @@ def make_algorithm(
     ranks: Ranks,
     stop: StopRequest,
 ) -> Algorithm:
-    config, source, modes = policy.config, resolved.source, plan.modes(policy, ranks.size)
+    config, source, modes = policy.config, resolved.source, plan.modes(policy, ranks.replicas)
     setup = Setup(policy, source, modes, resolved.dataset, plan.device(policy, ranks), ranks, stop)
-    setup.stream, setup.expert = () if ranks.leads else (ranks.rank,), resolved.expert
+    setup.expert = resolved.expert
+    setup.stream = () if ranks.leads or ranks.workers > 1 else (ranks.rank,)
     if start and not start["has_critic"]:
         setup.start = start.get("training", {}).get("algorithm")
     if saved:
@@ -72,9 +83,9 @@ def make_algorithm(
             saved["training"]["record"]["steps"],
             saved["training"]["algorithm"],
         )
-        if len(saved["training"]["algorithm"].get("ranks", [None])) != ranks.size:
+        if not ranks.were_saved_in(saved["training"]["algorithm"]):
             setup.stream += (setup.steps,)  # new episodes, which must not repeat the first ones
-    use_threads(plan.threads(policy, config.settings.workload(config)))
+    use_threads(plan.threads(policy, config.settings.workload(config), ranks.workers))
     ranks.configure(setup.device, config.rank_timeout)
     try:
         algorithm = _build(setup)  # which tries out every function on the device
@@ -86,11 +97,22 @@ def make_algorithm(
         algorithm = _build(setup)
     envs = source.batches if source else []
     users_env = any(isinstance(env, TensorEnvs) and env.is_users for env in envs)
+    if ranks.workers > 1:
+        log.info("%d workers share the work.", ranks.workers)
     if setup.device != CPU:
         log.info("Computing on %s.", setup.device)
     elif config.compile == "auto" and (modes.learning == Mode.EAGER or users_env):
         log.info("Your own code runs eagerly. If it keeps no Python state, try compile=true.")
     return algorithm
+
+
+def restore(algorithm: Algorithm, saved: Checkpoint) -> tuple[str | None, int]:
+    """Why it does not go on exactly, if it does not; and the real steps that this took."""
+    reason = algorithm.load_state(saved["training"]["algorithm"]) if saved else None
+    if (source := algorithm.setup.source) is not None:
+        source.set_pending_attrs(algorithm.seed(Stream.ENVS, algorithm.steps, 0))
+    steps = sum(env.replayed_steps for env in (source.batches if source else ()))
+    return reason, sum(algorithm.setup.ranks.gather(steps))
 
 
 def _build(setup: Setup) -> Algorithm:

@@ -1,4 +1,4 @@
-"""Under `torchrun`, rank 0 runs the loop, and the other ranks repeat its calls of the algorithm."""
+"""With several ranks, rank 0 runs the loop, and the others repeat its calls of the algorithm."""
 
 from enum import IntEnum
 from typing import Any
@@ -15,15 +15,19 @@ class Order(IntEnum):
     STATISTICS = 2
     STATE = 3
     ENV_ATTR = 4
-    END = 5
+    WEIGHTS = 5
+    END = 6
 
 
 class DataParallel:
     """Stands in for the algorithm. Calls that involve no other rank go straight to it."""
 
-    def __init__(self, inner: Algorithm) -> None:
+    def __init__(self, inner: Algorithm, sends_weights: bool = False) -> None:
+        """With `sends_weights`, the others follow what a callback does to rank 0's."""
         self._inner, self._ranks, self._stop = inner, inner.setup.ranks, inner.setup.stop
-        self.pause_at = 0
+        self.pause_at, self._has_buffers = 0, bool(inner.policy.model_buffers())
+        sends_weights &= self._ranks.size > 1
+        self._last_weights = inner.policy.updater.flat.clone() if sends_weights else None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -39,6 +43,8 @@ class DataParallel:
         while (order := self._exchange()) != Order.END:
             if order == Order.ADVANCE:
                 self._advance()
+            elif order == Order.WEIGHTS:
+                self._inner.policy.set_weights(self._ranks.broadcast({}))
             elif order == Order.STATE:
                 self._inner.state()
             elif order == Order.ENV_ATTR:
@@ -50,15 +56,22 @@ class DataParallel:
         self._exchange(Order.END)
 
     def advance(self) -> None:
+        policy, last = self._inner.policy, self._last_weights
+        if last is not None and not last.equal(policy.updater.flat):
+            self._exchange(Order.WEIGHTS)
+            self._ranks.broadcast(policy.get_weights())
         self._exchange(Order.ADVANCE)
         self._advance()
+        if last is not None:
+            last.copy_(policy.updater.flat)
 
     def _advance(self) -> None:
         inner = self._inner
         enough = inner.updates + (1 if inner.traits.needs_env else SAMPLE_UPDATES_PER_ORDER)
         while inner.steps < inner.pause_at and inner.updates < enough and not inner.stopped_early:
             inner.advance()
-        if buffers := inner.policy.model_buffers():
+        if self._has_buffers:
+            buffers = inner.policy.model_buffers()
             from_rank_0 = self._ranks.broadcast([buffer.cpu() for buffer in buffers])
             for buffer, values in zip(buffers, from_rank_0, strict=True):
                 buffer.copy_(values)

@@ -34,17 +34,19 @@ def modes(policy: TorchPolicy, ranks: int) -> Modes:
     return replace(policy.modes, is_long=updates >= enough and not policy.network.has_images)
 
 
-def threads(policy: TorchPolicy, work: Workload) -> int:
+def threads(policy: TorchPolicy, work: Workload, workers: int = 1) -> int:
     if policy.config.threads != "auto":
         return policy.config.threads
     is_small = len(policy.updater.flat) * work.rows < MULTIPLICATIONS_WORTH_THREADS
     if is_small and not policy.network.has_images:
         return 1
-    return max(1, min(allotted_cores() // work.processes, 8))
+    return max(1, min(allotted_cores() // (work.processes * workers), 8))
 
 
 def device(policy: TorchPolicy, ranks: Ranks) -> torch.device:
     config = policy.config
+    if ranks.workers > 1:
+        return CPU
     on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if ranks.size > 1 else 1
     name = config.device
     if name == "auto":

@@ -72,6 +72,8 @@ def resolve(
                 f"env.num_envs has no effect: the vector env has {env.num_envs}. Remove it."
             )
         values["env"]["num_envs"] = env.num_envs
+    if found.source is not None and config.env.backend == "async":  # a resume needs the same
+        values["env"]["processes"] = found.source.config.processes
     values |= config.algorithm.complete(found.config, found.spaces, found.dataset)
     if env is not None:
         config.algorithm.suit(values, job.nulls, env)

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from typing import Any, cast
 
 import torch
-from threadpoolctl import threadpool_limits
 
 from torchpolicy import plain
 from torchpolicy.algorithms.base import Algorithm
@@ -18,11 +17,11 @@ from torchpolicy.experience.camera import Camera
 from torchpolicy.experience.evaluation import Evaluator
 from torchpolicy.files import write_atomically
 from torchpolicy.processes.ranks import Ranks
-from torchpolicy.processes.signals import StopRequest
+from torchpolicy.processes.signals import StopRequest, Watched
+from torchpolicy.processes.workers import Workers
 from torchpolicy.runs import checkpoints, directory
 from torchpolicy.runs.record import Record
-from torchpolicy.seeding import Stream, derive_seed, seed_process
-from torchpolicy.training import assembly, transfer
+from torchpolicy.training import assembly, division, transfer
 from torchpolicy.training.assessment import Assessment, Budget
 from torchpolicy.training.callbacks import build_callbacks
 from torchpolicy.training.data_parallel import DataParallel
@@ -43,13 +42,9 @@ def run(job: Job, given: Given, saved: dict[str, Any] | None, ranks: Ranks) -> R
     began, stop = time.perf_counter(), StopRequest()
     assembly.check_ranks(job, ranks)
     with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)  # initial weights would otherwise depend on the machine's cores
-        stack.enter_context(threadpool_limits(1, "blas"))  # NumPy's, which replays use
         callbacks = build_callbacks(job.config, given.callbacks) if ranks.leads else []
+        assembly.prepare_process(job.config.seed, ranks, stack)
         earlier = saved["training"].get("callbacks", {}) if saved else {}
-        stream = [] if ranks.leads else [ranks.rank]
-        seed_process(derive_seed(job.config.seed, Stream.GLOBALS, *stream))
         start = ranks.broadcast(
             transfer.read_start(job.config) if ranks.leads and not saved else None
         )
@@ -65,16 +60,16 @@ def run(job: Job, given: Given, saved: dict[str, Any] | None, ranks: Ranks) -> R
         subject = name if config.traits.needs_env else job.config.settings.data_source
         verb = "Resuming" if saved else "Training"
         log.info("%s %s on %s in %s", verb, config.loss.algorithm, subject, job.path)
+        has_callbacks = bool(given.callbacks or config.callbacks)
+        if (count := division.count_of_workers(policy, resolved, saved, ranks, has_callbacks)) > 1:
+            ranks = stack.enter_context(division.workers(count, policy, source, saved))
         algorithm = assembly.make_algorithm(policy, resolved, saved, start, ranks, stop)
         stack.callback(algorithm.close)
-        reason = algorithm.load_state(saved["training"]["algorithm"]) if saved else None
-        if source is not None:
-            source.set_pending_attrs(algorithm.seed(Stream.ENVS, algorithm.steps, 0))
-        envs = source.batches if source else []
-        record.resume_env_steps += sum(ranks.gather(sum(env.replayed_steps for env in envs)))
-        parallel = DataParallel(algorithm)
+        reason, replayed_steps = assembly.restore(algorithm, saved)
+        record.resume_env_steps += replayed_steps
+        parallel = DataParallel(algorithm, sends_weights=has_callbacks)
         if not ranks.leads:
-            with stop.listening(), stop.watching(envs, save=lambda: None):
+            with stop.listening(), stop.watching(source.batches if source else [], lambda: None):
                 parallel.follow()
         else:
             if reason:
@@ -137,8 +132,10 @@ def _lead(loop: Loop, resolved: Resolved, given: Given) -> None:
         about["held_out_env"] = held_out.env.name
     about |= directory.provenance() | {
         "threads": torch.get_num_threads(),
-        "ranks": setup.ranks.size,
+        "ranks": setup.ranks.replicas,
     }
+    if config.traits.divides_work:
+        about["workers"] = setup.ranks.workers
     startup = {"startup_seconds": time.perf_counter() - loop.began}
 
     def conclude(error: BaseException | None) -> None:
@@ -158,7 +155,8 @@ def _lead(loop: Loop, resolved: Resolved, given: Given) -> None:
             rising = is_rising(*returns, algorithm.steps)
             log.info("%s", summary(job.path, algorithm, result, rising))
 
-    envs = [*(source.batches if source else ()), *(held_out.source.batches if held_out else ())]
+    envs: list[Watched] = [setup.ranks] if isinstance(setup.ranks, Workers) else []
+    envs += [*(source.batches if source else ()), *(held_out.source.batches if held_out else ())]
     with closing(loop.open_board()), ExitStack() as endings:
         for callback in loop.callbacks:  # each is told, even if another fails; the tracker last
             endings.callback(callback.on_end, loop.view)

@@ -21,7 +21,6 @@ from torchpolicy.data import splitting
 from torchpolicy.data.dataset import Dataset, check_unchanged, checksum
 from torchpolicy.data.settings import DataSource
 from torchpolicy.policy.policy import TorchPolicy
-from torchpolicy.processes.ranks import Ranks
 from torchpolicy.seeding import (
     Stream,
     derive_seed,
@@ -124,7 +123,7 @@ class Cloning(Algorithm):
         self._checksum = checksum(dataset.episode_start, *(x.numpy() for x in self._batch.values()))
         ranks.check_same("dataset", self._checksum)
 
-        self._ranks, self._lanes = ranks, _share_of(np.arange(epochs.lanes), ranks)[0]
+        self._ranks, self._lanes = ranks, np.arange(epochs.lanes)[ranks.part_of(epochs.lanes)[0]]
         self._state = network.initial_state(epochs.lanes)  # carried from one window to the next
         inputs = self._batch | as_tensors(self._state)
         inputs |= {"state_rows": torch.from_numpy(self._lanes)} if self._state else {}
@@ -139,8 +138,8 @@ class Cloning(Algorithm):
             log.info("No episode is held out, so the last weights count as the best.")
 
     def _own(self, rows: np.ndarray) -> tuple[np.ndarray | None, float]:
-        own, share = _share_of(rows, self._ranks)
-        return None if own.shape == (self._size,) else own, share
+        own, share = self._ranks.part_of(len(rows))
+        return None if rows[own].shape == (self._size,) else rows[own], share
 
     def released(self) -> Arrays:
         """Those with the best validation loss; until there is one, the newest."""
@@ -214,9 +213,3 @@ class Cloning(Algorithm):
         if len(state.get("random", ())) == self._ranks.size:
             restore_global_random_state(state["random"][self._ranks.rank], self.policy.device)
         return None
-
-
-def _share_of(units: np.ndarray, ranks: Ranks) -> tuple[np.ndarray, float]:
-    """This rank's part of a minibatch and its weight, which is 0 if there is none left for it."""
-    first, end = (len(units) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
-    return units[first : max(end, first + 1)], (end - first) / len(units)

@@ -29,6 +29,7 @@ def cloned(setup: Setup) -> Arrays:
     values |= {k: defaults[k] for k in ("loss", "data", "epochs", "minibatch_size", "grad_clip")}
     values |= {"optimizer": adam | defaults["optimizer"], "schedule": {"kind": "linear"}}
     values |= {"hooks": None, "groups": {}}
+    values["data"]["source"] = own.config.settings.data_source
     config = parse(values | Cloning.complete(parse(values), own.spaces, setup.dataset))
     policy = TorchPolicy(own.spaces, config)
     policy.set_weights(own.get_weights())
