@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import torchpolicy
+from torchpolicy.fastpath import inductor
 from torchpolicy.processes import children
 
 os.environ["XDG_STATE_HOME"] = (_STATE := tempfile.TemporaryDirectory()).name
@@ -20,6 +21,7 @@ children.collect_garbage_rarely()
 children.CONTEXT = multiprocessing.get_context("forkserver")
 children.CONTEXT.set_forkserver_preload(["torchpolicy.algorithms.a3c.local_engine"])
 torch.set_num_threads(1)
+inductor._OPTIONS["cpp_cache_precompile_headers"] = True  # the tests build dozens of graphs
 logging.getLogger("torch.__trace").disabled = True  # pytest would record each traced tensor
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -67,6 +67,7 @@ def first_goal(logged):
     return next((step for step, length in logged["episode/length"] if length < 200), 32768)
 
 
+@pytest.mark.learning
 def test_distillation_finds_the_goal_before_ppo_and_logs_the_envs_returns(train):
     options = "env.id=MountainCar-v0", "total_steps=24576", "log_every=2048", "schedule=constant"
     curious, plain = (

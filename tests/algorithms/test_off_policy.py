@@ -293,6 +293,7 @@ def test_hindsight_scales_for_the_goals_and_rewards_that_it_gives(train):
     assert normalizers["returns"].scale == pytest.approx(4 / 50)
 
 
+@pytest.mark.learning
 def test_hindsight_flips_bits_where_dqn_alone_does_not(train):
     options = "loss=dqn", "total_steps=12000", "eval.episodes=50", "minibatch_size=64"
     runs = [train(*options, f"replay.hindsight={x}", env=lambda: Bits(11)) for x in ("auto", 0)]

@@ -108,3 +108,9 @@ def test_a_wrong_export_is_not_written(tmp_path, model, message):
     with pytest.raises(UserError, match=message):
         policy.export_model(tmp_path / "policy.pt2")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_pt2_file_does_not_run_the_critic(tmp_path):
+    graph = torch.export.load(make_policy().export_model(tmp_path / "policy.pt2")).graph
+    used = [node.name for node in graph.find_nodes(op="placeholder") if node.users]
+    assert any("actor" in name for name in used) and not any("critic" in name for name in used)

@@ -65,9 +65,10 @@ def register() -> None:
     OmegaConf.register_new_resolver("settings_help", partial(settings_help, CONF), replace=True)
     if not OmegaConf.has_resolver("job_name"):  # or a job of a sweep would unname the next ones
         name_jobs_by([])
+    store = ConfigStore.instance()
     for file in EXPERIMENTS.glob("*.yaml"):
-        node = OmegaConf.load(file)
-        ConfigStore.instance().store(file.stem, node, group="experiment", package="_global_")
+        if file.name not in store.repo.get("experiment", ()):
+            store.store(file.stem, OmegaConf.load(file), group="experiment", package="_global_")
 
 
 @contextmanager

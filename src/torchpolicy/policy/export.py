@@ -22,6 +22,7 @@ from torchpolicy.spaces.masks import MASK
 
 Runner = Callable[[Arrays], list[np.ndarray]]
 CHECKED_BATCH_SIZES = (1, 7, 64)
+_TYPE_CHECK = torch.ops.aten._assert_tensor_metadata.default  # before each cast
 
 
 class _Deployed(nn.Module):
@@ -72,7 +73,12 @@ def _write(module: _Deployed, examples: Arrays, file: Path) -> Runner:
     tensors = tuple(torch.from_numpy(examples[name]) for name in module.inputs)
     batch = torch.export.Dim("batch")
     shapes = (tuple({0: batch} for _ in tensors),)
-    program = torch.export.export(module, tensors, dynamic_shapes=shapes)
+    with torch.no_grad():  # or the graph would hide in one call that turns gradients off
+        program = torch.export.export(module, tensors, dynamic_shapes=shapes)
+    for node in program.graph.find_nodes(op="call_function", target=_TYPE_CHECK):
+        program.graph.erase_node(node)
+    program.graph.eliminate_dead_code()  # the critic
+    program.graph_module.recompile()
     if file.suffix == ".pt2":
         # Copies, or each parameter would drag in the whole flat tensor that it is a view of.
         for name, tensor in program.state_dict.items():
