@@ -4,8 +4,9 @@ data:
   columns:        # of a table
     observations: null       # [level,flow]; * stands for any text
     actions: null
-    rewards: null            # these four name one column each; null: one with the usual name
+    rewards: null            # these five name one column each; null: one with the usual name; false: none
     episode: null
+    env: null                # which of several envs logged the row
     terminals: null          # 1 where an episode terminated
     timeouts: null           # 1 where it was cut
     next_observations: null  # null: the next row's

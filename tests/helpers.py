@@ -24,7 +24,8 @@ from torchpolicy.envs.source import EnvSource
 from torchpolicy.fastpath import Modes
 from torchpolicy.spaces.leaves import Spaces
 from torchpolicy.training.given import NOTHING
-from torchpolicy.training.resolution import adapt_to_start, resolve
+from torchpolicy.training.resolution import resolve
+from torchpolicy.training.starting import adapt_to_start
 
 ROOT = Path(__file__).parents[1]
 VECTOR, CHOICE = spaces.Box(-1, 1, (3,)), spaces.Discrete(3)

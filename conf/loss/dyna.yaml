@@ -13,7 +13,7 @@ loss:
   clip: 0.2
   target_kl: null
   value_coeff: 0.5
-  entropy_coeff: null         # null: 0.05, and a tenth of that at the end; 0
+  entropy_coeff: null         # null: 0.05; 0
   normalize_advantages: true
   train_set_ratio: null       # of the real steps; the rest validate the model; null: 0.97; 0.9
   predict_reward: true        # false needs a reward_function
@@ -33,7 +33,7 @@ dynamics:
     weight_decay: 0.01
   grad_clip: 10
 imagination:
-  iterations: null  # after each fit, each one rollout and its epochs; null: 30, or 60 up to 2,500 steps; 300
+  iterations: null  # after each fit, each one rollout and its epochs; null: 30; 300
   num_envs: 256
   horizon: null   # the longest imagined episode: a number, or (real step, value) points; null: 16; 32
   max_novelty: null  # ends an episode at a step this many times as novel as is usual; null: never; 3

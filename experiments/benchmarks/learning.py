@@ -71,7 +71,7 @@ LEARNING = {
     "pixels": (3, "experiment=ppo_pixels"),
 }
 # Past those tuned on.
-FIRST_SEEDS = {"dyna-pendulum": 5, "dyna-acrobot": 10, "dyna-cartpole": 5, "thrifty-pendulum": 5}
+FIRST_SEEDS = {"dyna-pendulum": 5, "dyna-acrobot": 5, "thrifty-pendulum": 5}
 # For each figure: its rows.
 CURVES = {
     "Hopper-v5": ["tuned-dyna-hopper", "tuned-hopper", "ppo-hopper", "a3c-hopper"],

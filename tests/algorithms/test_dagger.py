@@ -96,6 +96,14 @@ def test_a_recurrent_learner_copies_an_expert_that_remembers(tmp_path):
     assert result_of(of(Remembers, tmp_path, *options, env=Cue))["eval_return_mean"] == 1
 
 
+def test_clipped_labels_are_counted_and_a_later_run_takes_the_env_and_model(tmp_path):
+    options = "total_steps=5", "compile=false"
+    first = of(lambda obs: 500, tmp_path, *options, "env.id=Pendulum-v1", "model.components=2")
+    assert result_of(first)["clipped_labels"] == 5
+    later = of(lambda obs: 0, tmp_path, *options, f"init_from={first}", name="later")
+    assert (result_of(later)["env"], result_of(later)["clipped_labels"]) == ("Pendulum-v1", 0)
+
+
 def test_masks_bind_the_expert_too(tmp_path):
     def legal(obs, action_mask):
         return action_mask.argmax()
@@ -114,6 +122,8 @@ def test_masks_bind_the_expert_too(tmp_path):
         ("data.expert=numpy.ravel env.id=CartPole-v1", "Return one action for one observation"),
         ("data.expert=numpy.ravel env.id=CartPole-v1 env.num_envs=2", "Use env.num_envs=1"),
         ("data.expert=numpy.nothing env.id=CartPole-v1", "cannot import data.expert"),
+        ("data.expert=toys.doubled env.id=CartPole-v1", "with one observation: missing"),
+        ("data.expert=toys.Reporter env.id=CartPole-v1", "needs a method __call__"),
         ("data.expert=outputs/nowhere", "outputs/nowhere"),
     ],
 )

@@ -92,6 +92,14 @@ def test_fine_tuning_starts_from_its_actions(train_offline, train, loss, continu
     assert after == pytest.approx(before, abs=1e-5) and result_of(tuned)["updates"]
 
 
+def test_it_goes_on_from_its_own_run_in_that_runs_env(train_offline):
+    options = forks(True), "epochs=1", "compile=false", "eval.episodes=1"
+    first = train_offline(*options, "env.id=Pendulum-v1")
+    assert (
+        result_of(train_offline(*options, f"init_from={first}", name="b"))["env"] == "Pendulum-v1"
+    )
+
+
 def test_it_can_start_from_a_clone(train_offline, train, save):
     clone = train("loss=bc", save(**forks(True)), "model.hidden=[32]", "compile=false")
     still = "epochs=1", "optimizer.lr=0", "compile=false"

@@ -84,14 +84,14 @@ def csv_folder(path):
     return COLUMNS
 
 
-def lerobot(path, episodes_a_file=1):
+def lerobot(path, episodes_a_file=1, dones=DONES):
     features = {"observation.state": {}, "observation.images.top": {"dtype": "video"}}
     for folder in ("meta", "data/chunk-000"):
         (path / folder).mkdir(parents=True)
     (path / "meta/info.json").write_text(json.dumps({"features": features}))
     columns = {"observation.state": pa.array(list(OBS), pa.list_(pa.float32(), 3))}
     columns |= {"action": list(ACTIONS), "episode_index": EPISODE}
-    table = pa.table(columns | {"next.reward": REWARDS, "next.done": DONES})
+    table = pa.table(columns | {"next.reward": REWARDS, "next.done": dones})
     for number in range(12 // episodes_a_file):
         part = table.filter(EPISODE // episodes_a_file == number)
         parquet.write_table(part, path / f"data/chunk-000/file-{number:03}.parquet")
@@ -157,6 +157,13 @@ def test_a_table_can_fill_the_entries_of_a_dict(tmp_path):
     found = prepared(source, "data.columns.observations={a:[x,y],b:z}", "data.columns.actions=u")
     assert found.spaces.observation["a"] == spaces.Box(-np.inf, np.inf, (2,))
     assert same(found.dataset.observations, {".a": OBS[:, :2], ".b": OBS[:, 2:]})
+
+
+def test_a_flag_that_stays_through_the_last_steps_starts_no_episode(tmp_path):
+    lerobot(tmp_path / "d", dones=DONES | np.roll(DONES, -1))
+    dataset = prepared(f"data.source={tmp_path}/d").dataset
+    assert dataset.episode_start.tolist() == np.roll(DONES, 1).tolist()
+    assert not dataset.terminated[LENGTHS[EPISODE] == 5].any()
 
 
 def test_lerobot_says_that_video_is_not_read(tmp_path, caplog):

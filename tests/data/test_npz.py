@@ -133,6 +133,20 @@ def test_steps_of_several_envs_keep_to_their_own_episodes(save):
     assert np.flatnonzero(dataset.episode_start).tolist() == [0, 3, 6, 10]
 
 
+@pytest.mark.parametrize("shape", [(9, 3), (3, 9)])
+@pytest.mark.parametrize("steps_first", [True, False])
+def test_the_axis_of_steps_is_the_one_along_which_observations_go_on(save, shape, steps_first):
+    steps = np.arange(shape[0])[:, None] + 100 * np.arange(shape[1])
+    arrays = {"obs": steps[..., None] / 1, "acts": steps / 2, "dones": np.isin(steps, [101, 200])}
+    saved = {k: x if steps_first else x.swapaxes(0, 1) for k, x in arrays.items()}
+    assert prepared(save(**saved)).dataset.observations[""].ravel().tolist() == sorted(steps.flat)
+
+
+def test_a_mixture_leaves_discrete_actions_beside_continuous_ones_discrete(save):
+    source = save(**{"obs": OBS, "acts.gear": ACTIONS, "acts.pedal": OBS[:, 0]})
+    assert prepared(source, "model.components=2").spaces.action["gear"] == spaces.Discrete(2)
+
+
 def test_imitations_longest_episodes_are_taken_to_have_met_the_time_limit(save):
     source = save(obs=OBS[:11], acts=ACTIONS[:8], indices=[3, 5], terminal=[True] * 3)
     assert np.flatnonzero(prepared(source).dataset.terminated).tolist() == [4]

@@ -61,6 +61,14 @@ SAME = {
     "named episodes": re.sub(r",(\d),K", r",batch \1,K", CLEAN),
     "an episode as 1 and 1.0": CLEAN.replace("10:05,1,", "10:05,1.0,"),
     "episodes that start over": CLEAN.replace(",2,K", ",0,K"),
+    "envs that count their own episodes": "\n".join(
+        [f"env,{HEADER}", *(f"{t % 3},{ROWS[t % 3 * 4 + t // 3]}" for t in range(12))]
+    )
+    .replace(",1,K", ",0,K")
+    .replace(",2,K", ",0,K"),
+    "a last separator in the rows": "\n".join([HEADER, *(f"{row}," for row in ROWS)]),
+    "a title with the names in it": "level and valve of the flow rate\n" + CLEAN,
+    "a mode named average": CLEAN.replace("Köln", "average").replace("average", "peak", 5),
     "envs in turn": "\n".join([HEADER, *np.reshape(ROWS, (3, 4)).T.ravel()]),
 }
 
@@ -79,12 +87,21 @@ def test_decimal_commas_are_not_taken_for_separators(tmp_path):
     assert numbers(tmp_path, "a;b;reward\n1,5;2,5;3,5\n", columns=columns) == [[1.5, 2.5, 3.5, 1]]
 
 
+def test_done_beside_terminated_marks_the_time_limits(tmp_path):
+    (tmp_path / "log.csv").write_text("a,b,done,terminated\n1,0,1,1\n1,0,0,0\n1,0,1,0\n1,0,0,0")
+    reading = Reading(None, True, Columns(observations="a", actions="b"))
+    found = sources.read(tmp_path / "log.csv", reading)
+    assert found.episode_start.tolist() == [1, 1, 0, 1]
+    assert found.terminated.tolist() == [1, 0, 0, 0] and not found.unclear_endings
+
+
 def test_a_star_takes_columns_in_the_order_of_their_numbers(tmp_path):
     columns = Columns(observations="s*", actions="a")
     assert numbers(tmp_path, "s10,s2,a,reward\n10,2,0,0", columns=columns) == [[2, 10, 0, 0, 1]]
 
 
 WHOLE = "level;flow rate;valve;reward\n1;{};0;0\n"
+NOTES = ["", '"open valve', *[""] * 10]
 REFUSED = {
     r"row 2 of .* has 'm' in the column level": with_line(2, "s,1,,m,l/s,%,"),
     r"row 7 of .* is empty in the column level": with_line(3, " ").replace(",0.75,", ",,"),
@@ -96,12 +113,20 @@ REFUSED = {
     r"'1.200' in the column flow rate, which may have decimals or": WHOLE.format("1.200"),
     r"row 2 of .* has 10 cells, but its header has 7": CLEAN.replace(".", ","),
     r"row 13 of .* has 5 cells": CLEAN[:-12],
-    r"row 14 of .* is a row of totals": CLEAN + "Total,2,,1.0,1.0,1,1.0",
+    r"row 14 of .* 'Total' in the column time": CLEAN + "Total,2,,1.0,1.0,1,1.0",
     r"row 14 of \S* is a row of totals": CLEAN + ",2,,27.0,14472.0,6,-8.25",
     r"row 6 of .* '0 Total' in the column episode": with_line(6, ",0 Total,,1.0,1.0,1,1.0"),
     r"row 5 of .* 'level' in the column level": with_line(5, HEADER),
     r"2 columns named level": CLEAN.replace("site", "level"),
     r"no column valve. It has the columns time, .*, tap, reward": CLEAN.replace("valve", "tap"),
+    r"row 3 of .* opens a quote": "\n".join(
+        [f"{HEADER},note", *(f"{x},{y}" for x, y in zip(ROWS, NOTES, strict=True))]
+    ),
+    r"'1.200' in the column flow rate, which may": WHOLE.format("1.200").replace(";", "\t"),
+    r"row 6 of .* 'Subtotal' in the column time": with_line(6, "Subtotal,0,,1.0,1.0,1,1.0"),
+    r"row 14 of .* 'Max' in the column time": CLEAN + "Max,2,,1.0,1.0,1,1.0",
+    r"row 3 of .* may be commented out": CLEAN.replace("10:01", "#10:01"),
+    r"add data.columns.timeouts=false": CLEAN.replace("site", "timeout"),
     r"has no rows": HEADER,
     r"is empty": "\n",
 }

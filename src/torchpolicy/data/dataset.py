@@ -53,14 +53,14 @@ class Dataset:
         """What the file calls the number at that index of a row."""
         return f"the column {self.entries[array][index]}" if array in self.entries else array
 
-    def infer_terminations(self, ends: np.ndarray) -> None:
-        """For formats whose `ends` include time limits. A length that is the longest, and that
+    def infer_terminations(self) -> None:
+        """For formats whose endings include time limits. A length that is the longest, and that
         several episodes have, is taken for the limit."""
-        lasts = np.flatnonzero(np.roll(self.episode_start, -1))
-        lengths = np.diff(lasts, prepend=-1)
-        longest = lasts[lengths == lengths.max()]
-        self.terminated, self.unclear_endings = ends.copy(), None
-        self.terminated[longest] &= len(longest) == 1
+        if self.unclear_endings and self.terminated is not None:
+            lengths = np.diff(np.flatnonzero(self.episode_start), append=len(self))
+            if (is_longest := lengths == lengths.max()).sum() > 1:
+                self.terminated = self.terminated & ~is_longest.repeat(lengths)
+        self.unclear_endings = None
 
 
 class Growing:

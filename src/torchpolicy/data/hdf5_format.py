@@ -50,8 +50,7 @@ def _dataset(path: Path, stored: dict[str, Any], reading: Reading) -> Dataset:
     )
     dataset = joined(path, parts)
     dataset.marks_episodes = True
-    if dataset.unclear_endings and dataset.terminated is not None:
-        dataset.infer_terminations(dataset.terminated)
+    dataset.infer_terminations()
     return dataset
 
 

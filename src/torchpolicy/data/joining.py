@@ -27,6 +27,11 @@ def joined(where: object, parts: Iterable[tuple[str, Dataset]]) -> Dataset:
                 f"{key} is {next(found)} in {name}, but {next(found)} in {places[0][0]}.\n"
                 "Save every episode alike, and keep other files elsewhere."
             )
+        if first and _names(part) != _names(first):
+            raise UserError(
+                f"the columns chosen in {name} are {', '.join(_names(part))}, but in "
+                f"{places[0][0]} {', '.join(_names(first))}.\nName each one in data.columns."
+            )
         growing.add(columns)
         offsets.append(rows)
         places.append((name, part.locate))
@@ -48,6 +53,11 @@ def joined(where: object, parts: Iterable[tuple[str, Dataset]]) -> Dataset:
         setattr(first, field, arrays.get(field))
     marked = first.marks_episodes or len(places) > 1
     return replace(first, marks_episodes=marked, unclear_endings=unclear, locate=locate)
+
+
+def _names(part: Dataset) -> list[str]:
+    roles = (role for role in part.entries if role.startswith(_NESTED))
+    return [name.casefold() for role in roles for name in part.entries[role]]
 
 
 def _columns(part: Dataset) -> Arrays:

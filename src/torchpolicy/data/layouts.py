@@ -10,6 +10,7 @@ from torchpolicy.errors import UserError
 from torchpolicy.spaces.checks import first_non_finite
 from torchpolicy.spaces.leaves import Arrays, Leaves
 
+NEARER = 0.7
 _FLAGS = "terminals", "timeouts", "episode_starts"
 _ONE_NUMBER_A_STEP = "rewards", "episode", *_FLAGS
 
@@ -70,7 +71,9 @@ def dataset_of(
     if "episode" in columns:
         starts[1:] |= columns["episode"][1:] != columns["episode"][:-1]
     for role in () if is_episode else columns.keys() & {"terminals", "timeouts"}:
-        starts[1:] |= columns[role][:-1]
+        # Where episodes are marked otherwise, a flag may stay at 1 through the last few steps.
+        may_stay = "episode" in columns or reading.is_of_a_folder
+        starts[1:] |= columns[role][:-1] & ~(columns[role][1:] & may_stay)
         marked |= bool(columns[role].any())
 
     wanted = {key: (rows, *array.shape[1:]) for key, array in observations.items()}
@@ -107,15 +110,24 @@ def dataset_of(
 
 
 def _has_steps_first(observations: Arrays, actions: np.ndarray, columns: Arrays) -> bool:
-    """Whether the arrays are [steps, envs, ...]. As [episodes, steps, ...], an ending in the first
-    env would be an episode of one step."""
-    obs, (steps, *rest) = next(iter(observations.values())), actions.shape
-    if not rest or not 1 < rest[0] < steps or obs.shape[1:2] != (rest[0],):
+    """Whether the arrays are [steps, envs, ...], and not [episodes or envs, steps, ...]."""
+    obs, shape = next(iter(observations.values())), actions.shape[:2]
+    flags = {k: columns[k] for k in _FLAGS if k in columns and columns[k].shape[:2] == shape}
+    if len(shape) < 2 or min(shape) < 2 or not flags or obs.shape[1:2] != shape[1:]:
         return False
-    flags = {k: columns[k] for k in _FLAGS if k in columns and columns[k].shape[1:2] == (rest[0],)}
-    if (starts := flags.pop("episode_starts", None)) is not None:
+    if len(obs) == len(actions) + 1:
+        return True
+    if (starts := flags.pop("episode_starts", None)) is not None and not flags:
         return bool(starts[0].all() and not starts[:, 0].all())
-    return any(x[:, 0].any() or len(obs) == steps + 1 for x in flags.values())
+    ends = np.any([x.reshape(*shape, -1).any(2) for x in flags.values()], axis=0)
+    if not (ends[:, 0].any() or (ends[:, :-1] > ends[:, 1:]).any()):
+        return False  # each row is one episode, perhaps with padding
+    # An observation is nearer to its own next one than to another env's.
+    sample = obs[:64, :64].astype(np.float32)
+    down, across = (np.abs(np.diff(sample, axis=axis)).mean() for axis in (0, 1))
+    if min(down, across) < NEARER * max(down, across):
+        return bool(down < across)
+    return shape[0] > shape[1]
 
 
 def by_episode(ids: np.ndarray) -> np.ndarray | None:
@@ -153,9 +165,8 @@ def _refuse_padding(name: str, ends: np.ndarray) -> None:
     padded = ends[:, -2:].reshape(len(ends), -1).all(axis=1) if ends.ndim > 1 else np.zeros(1)
     if padded.any():
         raise UserError(
-            f"{name} stays 1 through the end of row {padded.argmax()}, so either that episode is "
-            "padded, or the arrays are [steps, envs, ...] with too few steps to tell.\n"
-            "Save only the real steps, with one episode after another: np.concatenate them."
+            f"{name} stays 1 through the end of row {padded.argmax()}, so that episode is padded."
+            "\nSave only the real steps: np.concatenate the episodes."
         )
 
 

@@ -26,8 +26,7 @@ def read_lerobot(folder: Path, reading: Reading) -> Dataset:
     reading = reading._replace(columns=columns)
     files = sorted(folder.glob("data/**/[!.]*.parquet"), key=natural)
     dataset = joined(folder, ((str(x), read_table(x, reading, is_parquet=True)) for x in files))
-    if dataset.unclear_endings and dataset.terminated is not None:
-        dataset.infer_terminations(dataset.terminated)
+    dataset.infer_terminations()
     read = {name for names in dataset.entries.values() for name in names}
     if unread := [name for name in features if name not in read]:
         log.warning(

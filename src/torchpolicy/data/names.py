@@ -18,7 +18,7 @@ NAMES = {
     "actions": ("actions", "acts", "action"),
     "rewards": ("rewards", "rews", "reward", "next.reward"),
     "terminals": ("terminals", "terminations", "terminated", "terminal", *DONES),
-    "timeouts": ("timeouts", "truncations", "truncated", "timeout"),
+    "timeouts": ("timeouts", "truncations", "truncated", "timeout", *DONES),  # beside terminals
     "episode_starts": ("episode_starts", "episode_start"),
     "episode": ("episode_index", "episode", "episode_id", "episode_ids"),
     "action_mask": ("action_mask", "action_masks"),
@@ -41,6 +41,8 @@ def find(
         return {k.removeprefix(name): x for k, x in keys.items() if f"{k}.".startswith(f"{name}.")}
 
     names = {role: next(filter(under, aliases), "") for role, aliases in NAMES.items()}
+    if names["terminals"] in DONES and names["timeouts"] in DONES:
+        names["timeouts"] = ""
     for role in ("observations", "actions"):
         if not names[role]:
             raise UserError(

@@ -42,8 +42,8 @@ def _of_imitation(path: Path, found: Found, splits: np.ndarray, reading: Reading
     starts[bounds[:-1]], ends[bounds[1:] - 1] = True, found.arrays.pop("terminals")[""]
     found.arrays["episode_starts"], found.names["episode_starts"] = {"": starts}, "indices"
     dataset = dataset_of(path, found, reading)
-    dataset.marks_episodes = True
-    dataset.infer_terminations(ends)
+    dataset.marks_episodes, dataset.terminated, dataset.unclear_endings = True, ends, "terminal"
+    dataset.infer_terminations()
     return dataset
 
 

@@ -13,6 +13,7 @@ def _as_list(value: Any) -> Any:
 
 
 Names = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
+One = Literal[False] | str | None  # False: none, even if a column has the usual name
 
 
 class Columns(Section):
@@ -21,10 +22,11 @@ class Columns(Section):
     observations: Names | dict[str, Names] | None = None
     actions: Names | dict[str, Names] | None = None
     next_observations: Names | dict[str, Names] | None = None
-    rewards: str | None = None
-    episode: str | None = None
-    terminals: str | None = None
-    timeouts: str | None = None
+    rewards: One = None
+    episode: One = None
+    env: One = None
+    terminals: One = None
+    timeouts: One = None
 
     def given(self) -> dict[str, dict[str, list[str]]]:
         """By role, and then by the key of an array in a `Dataset`."""
@@ -32,7 +34,8 @@ class Columns(Section):
             role: {f".{key}": names for key, names in value.items()}
             if isinstance(value, dict)
             else {"": _as_list(value)}
-            for role, value in self.model_dump(exclude_none=True).items()
+            for role, value in self.model_dump().items()
+            if value
         }
 
 
@@ -48,3 +51,4 @@ class Reading(NamedTuple):
     observation_space: Space | None = None  # if there is an env
     outcomes: bool = False  # the rewards, and the observation that follows each step
     columns: Columns = Columns()
+    is_of_a_folder: bool = False

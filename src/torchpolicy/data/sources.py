@@ -41,7 +41,7 @@ def absolute(source: str) -> str:
 def is_minari(source: str) -> bool:
     """By its id or its folder."""
     path = Path(source)
-    if (path.suffix.lower() in _SUFFIXES or path.is_absolute()) and not path.exists():
+    if (_suffix(path) in _SUFFIXES or path.is_absolute()) and not path.exists():
         raise UserError(f"data.source={source} does not exist.\nCheck the path.")
     if (path / "checkpoints").is_dir():
         raise UserError(
@@ -63,8 +63,8 @@ def read(path: Path, reading: Reading) -> Dataset:
 
         return read_lerobot(path, reading)
     # Not what a system or an open spreadsheet leaves beside them, such as ._a.csv or ~$a.csv.
-    files = [x for x in path.glob("[!.~]*") if x.suffix.lower() in _SUFFIXES and x.is_file()]
-    kinds = sorted({file.suffix.lower() for file in files})
+    files = [x for x in path.glob("[!.~]*") if _suffix(x) in _SUFFIXES and x.is_file()]
+    kinds = sorted({*map(_suffix, files)})
     if len(kinds) != 1:
         raise UserError(
             f"{path} holds {' and '.join(kinds) or 'no .npz, .csv, .parquet or .hdf5'} files.\n"
@@ -76,7 +76,7 @@ def read(path: Path, reading: Reading) -> Dataset:
 
 def _read_part(file: Path, reading: Reading) -> Dataset:
     try:
-        return _read_file(file, reading)
+        return _read_file(file, reading._replace(is_of_a_folder=True))
     except UserError as error:
         if str(file) in str(error):
             raise
@@ -98,6 +98,10 @@ def _read_file(path: Path, reading: Reading) -> Dataset:
     return read_table(path, reading, is_parquet=kind == "parquet")
 
 
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def _kind(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -108,7 +112,7 @@ def _kind(path: Path) -> str:
                 return next((_IN_A_ZIP[name] for name in names if name in _IN_A_ZIP), "npz")
     except (OSError, zipfile.BadZipFile) as error:
         raise UserError(f"cannot read {path}: {error}.\nCheck the file.") from error
-    by_suffix = _SUFFIXES.get(path.suffix.lower(), "csv")
+    by_suffix = _SUFFIXES.get(_suffix(path), "csv")
     return next((x for start, x in _FIRST_BYTES.items() if first.startswith(start)), by_suffix)
 
 

@@ -19,6 +19,11 @@ def split(dataset: Dataset, validation_ratio: float, seed: int) -> tuple[np.ndar
     return episodes[~is_held], episodes[is_held]
 
 
+def epochs_for(updates: int, updates_per_epoch: int) -> int:
+    """Enough for about so many `updates`, and neither very few nor very many."""
+    return min(max(-(-updates // updates_per_epoch), 5), 1000)
+
+
 def rows_of(episodes: np.ndarray) -> np.ndarray:
     firsts, lengths = episodes.T
     rows: np.ndarray = np.repeat(firsts - (np.cumsum(lengths) - lengths), lengths)

@@ -15,7 +15,11 @@ from torchpolicy.errors import UserError
 _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 _THOUSANDS = r"^[^0-9]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 _SPELLINGS = {"\u2212": "-", "^(?i:true|yes)$": "1", "^(?i:false|no)$": "0"}
-TOTAL = re.compile(r"(\S+ )?(sub)?(totals?|sum|mean|average):?", re.IGNORECASE)
+_TOTAL = r"(?i)^(\S+ )?(sub)?(totals?|sum):?$"
+_SUMMARY = r"(?i)^(mean|average|avg|min|max|count):?$"
+_CORRECT = (
+    "Correct or delete that row. A number may have no unit, brackets or thousands separators."
+)
 
 
 class Cells:
@@ -30,6 +34,7 @@ class Cells:
     def numbers(self, batch: Batch, index: int) -> np.ndarray:
         """[rows, entries]: a cell of a Parquet file may hold a list."""
         cells = batch.cells[index]
+        cells = getattr(cells, "storage", cells)  # of a tensor
         cells = cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
         self._refuse_empty(batch, index)
         while pa.types.is_nested(cells.type) and hasattr(cells.type, "value_type"):
@@ -42,7 +47,7 @@ class Cells:
             cells = self._parsed(cells, lambda row: self._cell(batch, index, row))
         try:
             values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        except pa.ArrowNotImplementedError:
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
             self._refuse(batch, index, 0, "which is not a number")
         values = values.reshape(len(batch.rows), -1)
         if not (good := (np.abs(values) < 3e38).all(1)).all():
@@ -63,14 +68,29 @@ class Cells:
         cells = cells.flatten() if hasattr(cells, "value_lengths") else cells
         encoded = compute.dictionary_encode(cells)
         codes, names = encoded.indices.to_numpy(), encoded.dictionary
+        names = names.cast(pa.int64()) if pa.types.is_timestamp(names.type) else names
         names = names.cast(pa.binary()) if pa.types.is_string(names.type) else names
         numbers = []
         for code, name in enumerate(map(_text, names.to_pylist())):
-            if TOTAL.fullmatch(name):
+            if re.match(_TOTAL, name):
                 self._refuse(batch, index, (codes == code).argmax(), "so it is a row of totals")
             name = re.sub(r"^(\d+)[.,]0+$", r"\1", name)
             numbers.append(self._episodes.setdefault(name, len(self._episodes)))
         return np.array(numbers, np.int32)[codes].reshape(len(batch.rows), -1)
+
+    def refuse_labelled_rows(self, batch: Batch, index: int, is_last: bool = False) -> None:
+        """Of a column that is not used. A label in two rows running is an ordinary value."""
+        cells = batch.cells[index].cast(pa.binary())
+        labels = {_SUMMARY if is_last else _TOTAL: "so it is a row of totals"}
+        labels |= {} if index else {"^#": "so it may be commented out"}
+        for label, why in labels.items():
+            rows = np.flatnonzero(compute.match_substring_regex(cells, label))
+            if label == _SUMMARY:
+                is_odd = len(rows) > 0 and rows.item(0) >= max(len(cells) - 3, 3)
+            else:
+                is_odd = 0 < len(rows) < len(cells) and 1 not in np.diff(rows)
+            if is_odd:
+                self._refuse(batch, index, rows[0], why, "Delete that row.")
 
     def _parsed(self, cells: Any, describe: Callable[[int], str]) -> Any:
         """Null where a cell is no number."""
@@ -99,7 +119,7 @@ class Cells:
         if len(self._marks) > 1:
             raise UserError(f"{self._marks[',']}, but {self._marks['.']}.\n{fix}")
         for mark, cell in self._marks.items():
-            if not self._decimal and (mark == "," or self._table.separator == ";"):
+            if not self._decimal and (mark == "," or self._table.separator != ","):
                 raise UserError(f"{cell}, which may have decimals or thousands.\n{fix}")
 
     def _refuse_empty(self, batch: Batch, index: int) -> None:
@@ -113,18 +133,17 @@ class Cells:
 
     def _cell(self, batch: Batch, index: int, row: Any) -> str:
         return (
-            f"row {batch.rows[row]} of {self._path} has {text_of(batch, index, row)!r:.60} in the "
+            f"row {batch.rows[row]} of {self._path} has {_text_of(batch, index, row)!r:.60} in the "
             f"column {self._table.header[index]}"
         )
 
-    def _refuse(self, batch: Batch, index: int, row: Any, why: str) -> NoReturn:
-        raise UserError(
-            f"{self._cell(batch, index, row)}, {why}.\nCorrect or delete that row. A number may "
-            "have no unit, brackets or thousands separators."
-        )
+    def _refuse(
+        self, batch: Batch, index: int, row: Any, why: str, fix: str = _CORRECT
+    ) -> NoReturn:
+        raise UserError(f"{self._cell(batch, index, row)}, {why}.\n{fix}")
 
 
-def text_of(batch: Batch, index: int, row: Any) -> str:
+def _text_of(batch: Batch, index: int, row: Any) -> str:
     cell = batch.cells[index][int(row)]
     return _text(cell.as_buffer().to_pybytes() if pa.types.is_string(cell.type) else cell)
 

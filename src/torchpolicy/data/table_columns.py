@@ -12,13 +12,15 @@ from torchpolicy.data.settings import Reading
 from torchpolicy.errors import UserError
 
 VECTORS = "observations", "actions", "next_observations"
-_BY_NAME = "rewards", "episode", "terminals", "timeouts", "episode_starts"
+_BY_NAME = {k: NAMES[k] for k in ("rewards", "episode", "terminals", "timeouts", "episode_starts")}
+_BY_NAME["env"] = "env", "env_id", "env_index"
 
 
 class Chosen(NamedTuple):
     role: str
     key: str  # of the array in a `Dataset`
     indices: list[int]
+    is_guessed: bool = False  # from its name
 
 
 def plain(name: str) -> str:
@@ -56,10 +58,11 @@ def choose(path: Path, header: list[str], reading: Reading) -> list[Chosen]:
             "Take it out of one of them in data.columns."
         )
     taken = {index for each in chosen for index in each.indices}
-    for role in _BY_NAME:
-        usual = [i for name in NAMES[role] for i in matches(name, header) if i not in taken]
-        if usual and role not in given:
-            chosen.append(Chosen(role, "", usual[:1]))
+    for role, names in _BY_NAME.items():
+        usual = [i for name in names for i in matches(name, header) if i not in taken]
+        if usual and getattr(reading.columns, role, None) is None:
+            chosen.append(Chosen(role, "", usual[:1], is_guessed=True))
+            taken.add(usual[0])
     unread = () if reading.outcomes else ("rewards", "next_observations")
     return [each for each in chosen if each.role not in unread]
 
@@ -81,7 +84,7 @@ def _listed(header: list[str]) -> str:
 
 
 def _example(header: list[str]) -> str:
-    usual = {name for role in _BY_NAME for name in NAMES[role]}
+    usual = {name for names in _BY_NAME.values() for name in names}
     usual |= {"", "t", "time", "timestamp", "date", "step", "index", "frame_index"}
     names = [cell.strip() for cell in header if plain(cell) not in usual]
     names = [name for name in names if not plain(name).startswith("next")]

@@ -58,17 +58,21 @@ def open_csv(path: Path, names: list[str]) -> Table:
     lines = [line[:131_000] for line in islice(io.StringIO(text, None), MOST_TITLE_LINES)]
     best: tuple[tuple[float, ...], int, str, list[str]] | None = None
     for (number, line), separator in product(enumerate(lines), SEPARATORS):
-        cells = next(csv.reader([line.removeprefix("# ")], delimiter=separator), [])
+        cells = next(csv.reader([line.lstrip("# ")], delimiter=separator), [])
         cells = [cell.strip().strip('"') for cell in cells]
         hits = sum(bool(matches(name, cells)) for name in names)
         words: float = sum(bool(re.match(r"[^\W\d]", cell)) for cell in cells)
         words = min(words, 1.5) if separator == " " else words  # a title has many
         if best is None or (hits, words) > best[0]:
             best = (hits, words), number, separator, cells
-        if names and hits == len(names):
+        if names and hits == len(names) and separator != " ":
             break
     assert best is not None
     _, number, separator, header = best
+    # The header or the rows alone may end in a separator.
+    first_row = next(csv.reader(lines[number + 1 : number + 2], delimiter=separator), [])
+    if not any(map(str.strip, header[len(first_row) :] + first_row[len(header) :])):
+        header = (header + [""] * len(first_row))[: len(first_row)]
     return Table(header, lambda _: _csv_batches(path, number + 1, separator, header), separator)
 
 
@@ -76,7 +80,8 @@ def _csv_batches(path: Path, skipped: int, separator: str, header: list[str]) ->
     blanks, broken = [], []
 
     def on_other_length(row: Any) -> str:
-        is_blank = not row.text.strip(SEPARATORS + "`") or row.text.startswith("#")
+        is_comment = row.text.startswith("#") and row.actual_columns <= row.expected_columns / 2
+        is_blank = is_comment or not row.text.strip(SEPARATORS + "`")
         blanks.append(row.number) if is_blank else broken.append(row)
         return "skip" if is_blank else "error"
 
@@ -99,6 +104,7 @@ def _csv_batches(path: Path, skipped: int, separator: str, header: list[str]) ->
             rows = np.setdiff1d(rows, blanks, assume_unique=True)[: len(batch)]
             last = rows.item(-1) if len(rows) else last
             cells = [compute.ascii_trim(column, ' \t"') for column in batch.columns]
+            _refuse_swallowed_rows(path, cells, rows, separator)
             filled = sum(compute.binary_length(column).to_numpy() for column in cells) > 0
             if not np.all(filled):
                 cells, rows = [column.filter(filled) for column in cells], rows[filled]
@@ -106,6 +112,8 @@ def _csv_batches(path: Path, skipped: int, separator: str, header: list[str]) ->
     except pa.ArrowInvalid as error:
         if str(error).startswith(("Empty CSV", "Could not skip")):  # there is only the header
             return
+        if "straddling" in str(error):
+            raise _open_quote(f"a row after row {last} of {path}") from None
         if not broken:
             raise
         row = broken[0]
@@ -114,3 +122,19 @@ def _csv_batches(path: Path, skipped: int, separator: str, header: list[str]) ->
             f"{row.expected_columns}: {row.text!r:.80}.\nComplete or delete that row. With decimal "
             "commas, put semicolons between the columns."
         ) from None
+
+
+def _refuse_swallowed_rows(path: Path, cells: list[Any], rows: np.ndarray, separator: str) -> None:
+    """A quoted text may have line breaks, but not a whole row's separators too."""
+    for column in cells:
+        if any(mark in column.buffers()[2].to_pybytes() for mark in (b"\n", b"\r")):
+            is_long = compute.count_substring(column, separator).to_numpy() >= len(cells) - 1
+            has_break = compute.match_substring_regex(column.cast(pa.binary()), "[\r\n]")
+            if (is_rows := is_long & has_break.to_numpy(zero_copy_only=False)).any():
+                raise _open_quote(f"row {rows[is_rows.argmax()]} of {path}")
+
+
+def _open_quote(place: str) -> UserError:
+    return UserError(
+        f'{place} opens a quote (") that takes in the rows after it.\nClose or delete that quote.'
+    )

@@ -35,6 +35,8 @@ def bind(network: Network, inputs: Tensors, wanted: Sequence[str], mode: Mode) -
 class Recorder:
     """Steps an env with the actions that `decide` puts in `outputs`."""
 
+    clipped = 0  # of its actions, to their bounds
+
     def __init__(
         self,
         env: BatchedEnv,

@@ -52,15 +52,19 @@ class Controller(Recorder):
             self._owner.reset()
         obs = {name: frame[name][0].astype(leaf.space.dtype) for name, leaf in env.obs.items()}
         mask = {MASK: frame[MASK][0].copy() if MASK in frame else None} if self._takes_mask else {}
-        action = self._function(env.obs.nest(obs), **mask)
+        action, is_clipped = self._function(env.obs.nest(obs), **mask), False
         for name, leaf in env.actions.items():
             try:
-                self.outputs[name][0] = _legal(leaf, to_numpy(name, leaf.pick(action)))
+                given = to_numpy(name, leaf.pick(action))
+                self.outputs[name][0] = _legal(leaf, given)
             except (KeyError, IndexError, TypeError, ValueError):
                 raise UserError(
                     f"{self._name} returned {action!r:.80}, which is not in {env.spaces.action}.\n"
                     "Return one action for one observation."
                 ) from None
+            if leaf.is_box:
+                is_clipped |= bool(((given < leaf.space.low) | (given > leaf.space.high)).any())
+        self.clipped += is_clipped
 
 
 def _legal(leaf: Leaf, value: np.ndarray) -> np.ndarray:

@@ -23,12 +23,13 @@ from torchpolicy.errors import UserError, first_line
 from torchpolicy.experience.collecting import needed_columns
 from torchpolicy.experience.controller import Expert
 from torchpolicy.policy.policy import TorchPolicy
-from torchpolicy.spaces.leaves import Spaces
+from torchpolicy.spaces.leaves import Leaves, Spaces
 from torchpolicy.training import transfer
 from torchpolicy.training.experts import open_expert
 from torchpolicy.training.given import Given
 from torchpolicy.training.held_out import HeldOut, open_held_out
 from torchpolicy.training.opening import open_envs
+from torchpolicy.training.starting import adapt_to_start
 
 log = logging.getLogger(__name__)
 _FILTER = "gymnasium.wrappers.FilterObservation"
@@ -114,55 +115,6 @@ def _with_better_loss(
     return other, found._replace(config=config)
 
 
-def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool) -> Config:
-    """RL from a clone fine-tunes it, by default with the clone's env and model."""
-    values, typed = job.config.to_dict(), {key_of(override) for override in job.overrides}
-    if start and "model.normalize_images" not in typed:  # the weights were trained for it
-        values["model"]["normalize_images"] = parse(start["config"]).model.normalize_images
-    names_model = any(key.partition(".")[0] in ("model", "experiment") for key in typed)
-    adopts = start is not None and transfer.adopts(job.config, parse(start["config"]))
-    clone = parse(start["config"]) if start and (adopts or not start["has_critic"]) else None
-    if start is None or clone is None or not job.config.traits.trains_critic:
-        if keys := sorted(key for key in typed if key.startswith("fine_tune.")):
-            raise UserError(
-                f"{keys[0]} has no effect unless init_from is a clone or an offline run. Remove it."
-            )
-        if start and (adopts or (job.config.traits.values_actions and not names_model)):
-            values["model"] = _starting_model(start, job, values["model"], typed, adopts)
-        return parse(values | {"fine_tune": None})
-    origin = Origin.of_run(Path(str(job.config.init_from)), job.trusts)
-    names_env = bool(typed & {"env", "env.id", "experiment"}) and job.config.env.id != clone.env.id
-    if not (env_from_python or names_env):
-        if clone.env.id is None:
-            raise UserError("the policy of init_from names no env.\nAdd env.id=ID.")
-        origin.check_env(clone.env, given=job.config.env)
-        values["env"] = job.config.env.filled_from(clone.env.model_dump(by_alias=True))
-        if "env.action_masks" not in typed:
-            values["env"]["action_masks"] = clone.env.action_masks
-    if not names_model or adopts:
-        values["model"] = _starting_model(start, job, values["model"], typed, adopts)
-    if settings := values["fine_tune"]:
-        if settings["critic_steps"] is None:
-            settings["critic_steps"] = min(job.config.total_steps // 10, 10_000)
-        job.config.algorithm.fine_tune(values, typed)
-    job.config.algorithm.go_on_from(values, job.nulls, clone)
-    return parse(values)
-
-
-def _starting_model(
-    start: dict[str, Any], job: Job, own: dict[str, Any], typed: set[str], adopts: bool
-) -> dict[str, Any]:
-    """That of `init_from`; or if the run `adopts` its actor alone, its `own` in that shape."""
-    origin = Origin.of_run(Path(str(job.config.init_from)), job.trusts)
-    # This checks the code that it names, and refuses a config that its weights do not fit.
-    config = TorchPolicy.from_state(start, origin=origin).config
-    if adopts:
-        shared = [key for key in transfer.OF_AN_ACTOR if f"model.{key}" not in typed]
-        return own | {key: getattr(config.model, key) for key in shared}
-    model = config.to_dict()["model"]
-    return {key: x for key, x in model.items() if key != "sequence_length"}  # a run's own
-
-
 def _with_env(
     config: Config, make_env: Callable[[], Any] | None, stack: ExitStack, evaluates: bool
 ) -> Resolved:
@@ -209,9 +161,10 @@ def _with_dataset(
     if found is not None and found.eval_env is not None:
         conforming.check_shapes(dataset, found.spaces, found.eval_env.name)
     else:
-        if actions == "auto" and config.model.components > 1:
-            actions = "continuous"
         spaces = dataset.spaces or conforming.infer_spaces(dataset, actions)
+        is_discrete = not any(leaf.is_box for leaf in Leaves("", spaces.action).values())
+        if config.model.components > 1 and is_discrete and actions == "auto":
+            spaces = dataset.spaces or conforming.infer_spaces(dataset, "continuous")
         conforming.check_shapes(dataset, spaces, "its own space")
         masks = may_give_masks(spaces.observation, spaces.action, config.env.action_masks)
         found = Resolved(config, spaces._replace(masked=masks and dataset.masks is not None))

@@ -103,8 +103,7 @@ class Cloning(Algorithm):
         if not is_built_in(config.model):
             recurrent = TorchPolicy(spaces, config).is_recurrent()
         each = Epochs(dataset, config, recurrent)
-        default = min(max(math.ceil(DEFAULT_UPDATES / len(each.first)), 5), 1000)
-        epochs = config.settings.epochs or default
+        epochs = config.settings.epochs or splitting.epochs_for(DEFAULT_UPDATES, len(each.first))
         return {"epochs": epochs, "total_steps": epochs * each.samples}
 
     def __init__(self, setup: Setup) -> None:

@@ -76,7 +76,7 @@ class Labelled(Stateful):
         seed_of = partial(algorithm.seed, Stream.ENVS)
         self.env = env = setup.source.open_for_training(config.env.num_envs, seed_of)
         self._learner = Actor(setup.policy, env, setup.modes.acting)
-        self._expert, self._network = actor_for(setup.expert, env), setup.policy.network
+        self.expert, self._network = actor_for(setup.expert, env), setup.policy.network
         self._rng = np.random.default_rng(algorithm.seed(Stream.ACTIONS))
         self.length = self.labels = 0
         self._is_whole = True
@@ -94,7 +94,7 @@ class Labelled(Stateful):
     def step(self, expert_share: float) -> list[Episode]:
         """Returns the episodes that ended."""
         labels, by_expert = (
-            self._expert.advise(),
+            self.expert.advise(),
             self._rng.random(self.env.num_envs) < expert_share,
         )
         self.labels += self.env.num_envs
@@ -108,7 +108,7 @@ class Labelled(Stateful):
             taken = {name: self._learner.outputs[name].copy() for name in labels}
             for name, label in labels.items():
                 self._columns[name][self.length], taken[name][by_expert] = label, label[by_expert]
-            self._expert.follow(taken)
+            self.expert.follow(taken)
             return taken
 
         episodes = self._learner.step(self.length, choose)
@@ -116,7 +116,7 @@ class Labelled(Stateful):
         return episodes
 
     def _memories(self) -> list[Arrays]:
-        return [x.wiring.state for x in (self._learner, self._expert) if isinstance(x, Actor)]
+        return [x.wiring.state for x in (self._learner, self.expert) if isinstance(x, Actor)]
 
     def abandon(self) -> None:
         self._is_whole = False
@@ -128,10 +128,12 @@ class Labelled(Stateful):
             "columns": {name: column[: self.length] for name, column in self._columns.items()},
             "memories": self._memories(),
             "labels": self.labels,
+            "clipped": self.expert.clipped,
         }
 
     def load_state(self, state: dict[str, Any]) -> str | None:
         self._rng.bit_generator.state, self.labels = state["rng"], state["labels"]
+        self.expert.clipped = state["clipped"]
         for name, saved in state["columns"].items():
             self.length = len(saved)
             self._columns[name][: self.length] = saved
@@ -140,10 +142,10 @@ class Labelled(Stateful):
         for own, memory in zip(self._memories(), state["memories"], strict=False):
             for name in own.keys() & memory.keys():
                 own[name][...] = memory[name]
-        if isinstance(self._expert, Controller) and not self.env.frame["episode_start"][0]:
+        if isinstance(self.expert, Controller) and not self.env.frame["episode_start"][0]:
             starts = np.flatnonzero(self._columns["episode_start"][: self.length, 0])
             episode = {name: x[starts[-1] : self.length] for name, x in self._columns.items()}
-            self.labels += self._expert.catch_up(episode)
+            self.labels += self.expert.catch_up(episode)
         return self.env.difference
 
     def close(self) -> None:
@@ -216,7 +218,12 @@ class Dagger(Algorithm):
         return super().statistics() | {"dagger/labels": self._labelled.labels}
 
     def results(self) -> dict[str, Any]:
-        return {"labels": self._labelled.labels}
+        return {"labels": self._labelled.labels, "clipped_labels": self._labelled.expert.clipped}
 
     def summary(self, result: dict[str, Any]) -> list[str]:
-        return [f"The expert was asked for {result['labels']:,} labels."]
+        lines = [f"The expert was asked for {result['labels']:,} labels."]
+        if clipped := result["clipped_labels"]:
+            lines.append(
+                f"{clipped:,} were clipped to the action's bounds. If most were, check its units."
+            )
+        return lines

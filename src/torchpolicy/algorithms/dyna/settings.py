@@ -38,7 +38,6 @@ NULLS: dict[str, tuple[Any, Any]] = {
     "imagination.max_novelty": (None, 3),
     "optimizer.lr": (6e-3, 1e-3),
 }
-LAST_ENTROPY, SHORT_RUN = 0.005, 2500
 _OF_PPO = (
     "loss",
     "dynamics",
@@ -162,11 +161,10 @@ class DynaSettings(ModelSettings, EpochSettings):
             values["loss"]["algorithm"], values["total_steps"] = "dyna_offline", 1
         low, high = ROUND_LENGTHS
         every = min(max(total_steps // FEWEST_ROUNDS, low), high)
-        by_budget = _by_budget(total_steps)
         for key, pair in (NULLS | {"dynamics.every": (every, high)}).items():
             section, name = key.split(".")
             if isinstance(values.get(section), dict) and values[section].get(name, 0) is None:
-                values[section][name] = pair[1] if is_offline else by_budget.get(key, pair[0])
+                values[section][name] = pair[is_offline]
 
     def check(self, config: Config) -> None:
         super().check(config)
@@ -182,31 +180,13 @@ class DynaSettings(ModelSettings, EpochSettings):
         return work._replace(updates=work.updates * imagined, other_weights=dynamics.weights)
 
 
-def _by_budget(total_steps: float) -> dict[str, Any]:
-    """What two of the nulls stand for in a run of so many real steps."""
-    entropy, iterations = NULLS["loss.entropy_coeff"][0], NULLS["imagination.iterations"][0]
-    # The last rounds need no exploring, and what is given out is the policy without its noise.
-    fading = [[0.8 * total_steps, entropy], [0.95 * total_steps, LAST_ENTROPY]]
-    return {
-        "loss.entropy_coeff": fading,
-        "imagination.iterations": iterations * (2 if total_steps <= SHORT_RUN else 1),
-    }
-
-
-def _levels(value: Any) -> Any:
-    """Of a schedule, whose steps depend on the length that the run began with."""
-    is_schedule = isinstance(value, list) and all(isinstance(each, list) for each in value)
-    return [each[-1] for each in value] if is_schedule else value
-
-
 def _changed(config: Config, ignored: tuple[str, ...]) -> str | None:
     """A key of the PPO planner that differs from its default, but for the `ignored`."""
     defaults: Any = OmegaConf.to_container(OmegaConf.load(CONF / "loss/dyna.yaml"))
     usual = flatten(defaults)
     for key, value in flatten(config.to_dict()).items():
         is_ppos = key.partition(".")[0] in _OF_PPO and not key.startswith(ignored)
-        nulls = [*NULLS.get(key, [usual.get(key)]), _levels(_by_budget(1).get(key, usual.get(key)))]
-        if is_ppos and _levels(value) not in nulls:
+        if is_ppos and value not in NULLS.get(key, [usual.get(key)]):
             return key
     return None
 

@@ -15,6 +15,7 @@ from torchpolicy.config.settings import Traits, Workload
 from torchpolicy.config.targets import is_built_in, locate
 from torchpolicy.data.dataset import Dataset, check_unchanged, checksum
 from torchpolicy.data.settings import DataSource
+from torchpolicy.data.splitting import epochs_for
 from torchpolicy.models import ImplicitActorCritic
 from torchpolicy.runs.stateful import Stateful
 from torchpolicy.schedules import value_at
@@ -60,7 +61,7 @@ class IQL(Algorithm):
     def complete(cls, config: Config, spaces: Spaces, dataset: Dataset | None) -> dict[str, Any]:
         assert dataset is not None
         updates = math.ceil(len(dataset) / (size := config.settings.minibatch_size))
-        epochs = config.settings.epochs or min(max(math.ceil(DEFAULT_UPDATES / updates), 5), 1000)
+        epochs = config.settings.epochs or epochs_for(DEFAULT_UPDATES, updates)
         return {"epochs": epochs, "total_steps": epochs * updates * size}
 
     def __init__(self, setup: Setup) -> None:
@@ -70,7 +71,9 @@ class IQL(Algorithm):
         refuse_what_needs_more(policy)
         steps = logged_steps(setup.dataset, policy)
         self._checksum = checksum(*steps.values())
-        self._per_epoch = math.ceil(len(setup.dataset) / settings.minibatch_size)
+        self._per_epoch = (
+            self.config.total_steps // (settings.epochs or 1) // settings.minibatch_size
+        )
         frame, actions = (
             {k: steps[k][:1] for k in x} for x in (network.env_inputs, network.actions)
         )
