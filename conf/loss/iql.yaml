@@ -6,7 +6,7 @@ defaults:
 loss:
   _target_: torchpolicy.losses.iql
   algorithm: iql
-  gamma: 0.99
+  gamma: 0.997      # at 0.99 it prefers a quick gain to a fall that comes later
   n_step: 5
   expectile: 0.7    # 0.5 values the logged behaviour; nearer 1, its best actions
   beta: 2.0         # an action's weight is exp(beta x its advantage over their spread); 0 clones
