@@ -3,17 +3,19 @@
 import multiprocessing
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
 import torch
-from helpers import RAW, make_job, result_of, same, scalars, weights
+from helpers import RAW, make_batch, make_job, result_of, same, scalars, weights
 from levels import Interrupt, Level
 from toys import Masked
 
 import torchpolicy
 from torchpolicy import Callback, TorchPolicy, UserError
 from torchpolicy.envs.source import EnvSource
+from torchpolicy.processes import workers as workers_module
 from torchpolicy.processes.ranks import ALONE
 from torchpolicy.training.division import count_of_workers
 from torchpolicy.training.resolution import Resolved
@@ -58,6 +60,9 @@ class Steers(Callback):
         run.set_env_attr("level", 3.0)
         with torch.no_grad():
             run.policy.model.critic[-1].bias.fill_(5)
+
+    def on_log(self, run, metrics):  # which changes the optimizer too
+        run.policy.learn_on_batch(make_batch(run.policy, 4) | {"obs": np.ones((4, 1))})
 
 
 def test_what_a_callback_changes_reaches_every_worker(tmp_path):
@@ -115,11 +120,36 @@ def test_auto_takes_several_only_for_long_runs_of_built_in_code(
     monkeypatch, overrides, cores, has_callbacks, expected
 ):
     monkeypatch.setenv("OMP_NUM_THREADS", str(cores))
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sysconf", lambda name: 2**20)  # a terabyte of memory
     config = make_job("loss=ppo", "total_steps=1e7", "device=cpu", *overrides.split()).config
     source = EnvSource(config.env)
     policy = TorchPolicy(source.open(1, lambda row: 0).spaces, config)
     resolved = Resolved(config, policy.spaces, source)
     assert count_of_workers(policy, resolved, None, ALONE, has_callbacks) == expected
+
+
+def test_an_error_in_a_callback_leaves_an_exact_resume(train, tmp_path):
+    class Fails(Callback):
+        def on_log(self, run, metrics):
+            assert run.steps < 200
+
+    options = *PPO, "workers=2", "eval.episodes=0"
+    with pytest.raises(AssertionError):
+        torchpolicy.train([*options, f"hydra.run.dir={tmp_path}/a"], callbacks=[Fails()])
+    assert same(weights(torchpolicy.train([f"resume={tmp_path}/a"])), weights(train(*options)))
+
+
+def test_a_message_that_overtakes_a_late_arrival_is_not_lost(monkeypatch):
+    monkeypatch.setattr(workers_module, "SECONDS_BETWEEN_CHECKS", 0.001)
+    arrivals = [multiprocessing.Semaphore(0) for _ in range(3)]
+    leader, follower = multiprocessing.Pipe()
+    last = workers_module.Workers(2, arrivals, leader=follower)
+    arrivals[2].release()  # rank 0 has arrived, and gone on
+    leader.send("weights")
+    threading.Timer(0.05, arrivals[2].release).start()
+    last.meet()
+    assert follower.poll() and last.broadcast(None) == "weights"
 
 
 def test_more_workers_than_envs_are_refused(train):

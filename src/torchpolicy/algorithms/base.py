@@ -224,7 +224,7 @@ class Algorithm(ABC):
         if self.gate is not None:
             self.gate.load_state(state["gate"])
         if not ranks.were_saved_in(state):
-            return "the episodes of this number of processes were not saved, so new ones start"
+            return "the episodes of these processes were not saved, so new ones start"
         own = states[ranks.rank]
         reasons = [part.load_state(own[name]) for name, part in self._every_part().items()]
         if "torch" in own:  # after the parts, since bringing envs back may draw from them

@@ -117,7 +117,8 @@ def loss_keys(algorithm: Any) -> set[str]:
 
 def refuse_if_anothers(key: str, name: str) -> None:
     """If it is a key of some built-in algorithm, but not of the one that is named."""
-    owners = [x for x in BUILT_IN if key in keys_of(algorithm_named(x).Settings)]
+    kinds = {x: algorithm_named(x).Settings for x in BUILT_IN}
+    owners = [x for x, kind in kinds.items() if key in keys_of(kind) - {*kind.unused}]
     # DYNA's variants are named only to a user of DYNA, and only the one that has a file.
     owners = [x for x in owners if "_" not in x or (x, name) == ("dyna_sac", "dyna")]
     if owners and key not in keys_of(algorithm_named(name).Settings):

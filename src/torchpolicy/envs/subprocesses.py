@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from torchpolicy.config.schema import EnvConfig
-from torchpolicy.envs.base import BatchedEnv, Endings
+from torchpolicy.envs.base import ANY_ROW, BatchedEnv, Endings
 from torchpolicy.envs.sync import SyncEnvs
 from torchpolicy.errors import UserError
 from torchpolicy.processes import shared_arrays
@@ -27,6 +27,11 @@ def _results(env: BatchedEnv) -> tuple[Arrays, Arrays]:
     endings = {f"final.{name}": array for name, array in env.final.items()}
     endings |= {"terminated": env.terminated, "truncated": env.truncated}
     return every | {"rewards": env.rewards}, endings
+
+
+def _named(part: slice) -> str:
+    first, last = part.start, part.stop - 1
+    return f"env {first}" if first == last else f"envs {first} to {last}"
 
 
 class SubprocessEnvs(BatchedEnv):
@@ -51,10 +56,8 @@ class SubprocessEnvs(BatchedEnv):
         self._children: list[Child] = []
         try:
             for part in self._parts:
-                rows = range(len(seeds))[part]
-                which = f"env {rows[0]}" if len(rows) == 1 else f"envs {rows[0]} to {rows[-1]}"
                 serve = partial(_serve, name, make, part, seeds[part], config, costly_steps)
-                self._children.append(Child(f"the process of {name} ({which})", serve))
+                self._children.append(Child(f"the process of {name} ({_named(part)})", serve))
             (spaces, self.time_limit), *_ = [child.receive() for child in self._children]
             super().__init__(name, spaces, len(seeds), config.action_masks)
             self._share()
@@ -62,6 +65,11 @@ class SubprocessEnvs(BatchedEnv):
         except BaseException:
             self.close()
             raise
+
+    def describe(self, row: int) -> str:
+        if row != self.waiting_for or row == ANY_ROW:
+            return super().describe(row)
+        return f"{self.name} ({_named(next(x for x in self._parts if row < x.stop))})"
 
     def _share(self, method: str | None = None, *arguments: Any) -> None:
         """Anew, after a `method` that changes the arrays."""
@@ -130,7 +138,7 @@ class SubprocessEnvs(BatchedEnv):
         return all(restored for restored, _, _ in results)
 
     def close(self) -> None:
-        close_all(self._children, patience=2)
+        close_all(self._children, patience=2 * max(x.stop - x.start for x in self._parts))
 
 
 def _serve(

@@ -1,5 +1,6 @@
 """Ranks on one machine that divide one run's work, and meet in shared memory."""
 
+import select
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -54,10 +55,10 @@ class Workers(Ranks):
                 others.append(Child(f"worker {rank}", partial(_work, work, rank), *arrivals))
             yield cls(0, arrivals, others)
         finally:
-            children.close_all(others, patience=2)
+            children.close_all(others, patience=10)
 
     def describe(self, row: int) -> str:
-        return "another worker"
+        return "another worker, or one of its envs,"
 
     def configure(self, device: torch.device, seconds: float) -> None:
         return None
@@ -95,13 +96,14 @@ class Workers(Ranks):
     def _sleep(self) -> None:
         self.steps, self.waiting_for = self.steps + 1, 0
         while not self._own_arrivals.acquire(timeout=SECONDS_BETWEEN_CHECKS):
-            # No message is due, so one is a failure: unless its sender has just arrived.
-            failed = [other.receive for other in self._others if other.connection.poll()]
-            failed += [self._leader.recv] if self._leader and self._leader.poll() else []
+            if self._leader is not None and _is_closed(self._leader):
+                raise EOFError
+            # Rank 0 is told first of each arrival, so a message before that is a failure.
+            failed = [other for other in self._others if other.connection.poll()]
             if self._own_arrivals.acquire(False):
                 break
-            for receive in failed:
-                receive()
+            for other in failed:
+                other.receive()
         self.waiting_for = None
 
     def add_up(self, tensor: Tensor) -> Tensor:
@@ -155,6 +157,13 @@ class Joined:
         self._workers.meet()
         for target, source in self._taken:
             target[...] = source
+
+
+def _is_closed(connection: Connection) -> bool:
+    """Without reading, since a message may be waiting."""
+    poll = select.poll()
+    poll.register(connection, select.POLLHUP)
+    return bool(poll.poll(0))
 
 
 def _work(work: Callable[[Workers], None], rank: int, leader: Connection, *arrivals: Any) -> None:

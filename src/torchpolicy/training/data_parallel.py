@@ -1,5 +1,7 @@
 """With several ranks, rank 0 runs the loop, and the others repeat its calls of the algorithm."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
@@ -15,19 +17,18 @@ class Order(IntEnum):
     STATISTICS = 2
     STATE = 3
     ENV_ATTR = 4
-    WEIGHTS = 5
+    POLICY = 5
     END = 6
 
 
 class DataParallel:
     """Stands in for the algorithm. Calls that involve no other rank go straight to it."""
 
-    def __init__(self, inner: Algorithm, sends_weights: bool = False) -> None:
-        """With `sends_weights`, the others follow what a callback does to rank 0's."""
+    def __init__(self, inner: Algorithm, sends_policy: bool = False) -> None:
+        """With `sends_policy`, each iteration starts from rank 0's weights and optimizer."""
         self._inner, self._ranks, self._stop = inner, inner.setup.ranks, inner.setup.stop
         self.pause_at, self._has_buffers = 0, bool(inner.policy.model_buffers())
-        sends_weights &= self._ranks.size > 1
-        self._last_weights = inner.policy.updater.flat.clone() if sends_weights else None
+        self._sends_policy, self._is_in_a_call = sends_policy, False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -39,12 +40,22 @@ class DataParallel:
         self._inner.pause_at = int(rows[0, 1])
         return int(rows[0, 0])
 
+    @contextmanager
+    def _order(self, order: Order) -> Iterator[None]:
+        self._is_in_a_call = True
+        self._exchange(order)
+        yield
+        self._is_in_a_call = False
+
     def follow(self) -> None:
         while (order := self._exchange()) != Order.END:
             if order == Order.ADVANCE:
                 self._advance()
-            elif order == Order.WEIGHTS:
-                self._inner.policy.set_weights(self._ranks.broadcast({}))
+            elif order == Order.POLICY:
+                policy, state = self._inner.policy, self._ranks.broadcast(dict[str, Any]())
+                policy.set_weights(state["weights"])
+                policy.updater.load_state(state["optimizer"])
+                policy.updater.updates = state["updates"]
             elif order == Order.STATE:
                 self._inner.state()
             elif order == Order.ENV_ATTR:
@@ -56,14 +67,11 @@ class DataParallel:
         self._exchange(Order.END)
 
     def advance(self) -> None:
-        policy, last = self._inner.policy, self._last_weights
-        if last is not None and not last.equal(policy.updater.flat):
-            self._exchange(Order.WEIGHTS)
-            self._ranks.broadcast(policy.get_weights())
-        self._exchange(Order.ADVANCE)
-        self._advance()
-        if last is not None:
-            last.copy_(policy.updater.flat)
+        if self._sends_policy:
+            with self._order(Order.POLICY):
+                self._ranks.broadcast(self._inner.policy.state() | {"config": None})
+        with self._order(Order.ADVANCE):
+            self._advance()
 
     def _advance(self) -> None:
         inner = self._inner
@@ -77,18 +85,19 @@ class DataParallel:
                 buffer.copy_(values)
 
     def statistics(self) -> dict[str, float]:
-        self._exchange(Order.STATISTICS)
-        return self._inner.statistics()
+        with self._order(Order.STATISTICS):
+            return self._inner.statistics()
 
     def set_env_attr(self, name: str, value: Any) -> None:
         self._inner.set_env_attr(name, value)  # first, since it may be refused
-        self._exchange(Order.ENV_ATTR)
-        self._ranks.broadcast((name, value))
+        with self._order(Order.ENV_ATTR):
+            self._ranks.broadcast((name, value))
 
     def recover(self, error: BaseException, in_advance: bool) -> bool:
-        self._ranks.disconnect()  # the others may be waiting in another call
+        if self._is_in_a_call:  # the others may be waiting in the middle of it
+            self._ranks.disconnect()
         return self._inner.recover(error, in_advance)
 
     def state(self) -> dict[str, Any]:
-        self._exchange(Order.STATE)
-        return self._inner.state()
+        with self._order(Order.STATE):
+            return self._inner.state()

@@ -2,19 +2,22 @@
 
 import logging
 import multiprocessing
+import os
+import resource
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from torchpolicy.config import targets
+from torchpolicy.config.schema import Config
 from torchpolicy.config.settings import BUILT_IN
 from torchpolicy.devices import CPU
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.errors import UserError
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.processes.children import allotted_cores
-from torchpolicy.processes.ranks import Ranks
+from torchpolicy.processes.ranks import ALONE, Ranks
 from torchpolicy.processes.signals import StopRequest
 from torchpolicy.processes.workers import Workers
 from torchpolicy.training import assembly, plan
@@ -39,7 +42,7 @@ def count_of_workers(
     obstacle = _obstacle(policy, resolved, ranks)
     if asked != "auto":
         if asked > (envs := config.env.num_envs):
-            obstacle = f"there are only {envs} envs.\nRaise env.num_envs, or lower it"
+            obstacle = f"there are only {envs} envs.\nLower workers, or raise env.num_envs"
         if obstacle:
             raise UserError(f"workers={asked} is not possible, since {obstacle}.")
         return int(asked)
@@ -48,7 +51,7 @@ def count_of_workers(
         return 1
     if saved:  # as many as before, so that it goes on exactly
         before: int = saved["training"]["algorithm"].get("workers", 1)
-        return min(before, allotted_cores())
+        return min(before, _room())
     return _count_that_pays(policy, resolved.source)
 
 
@@ -58,6 +61,8 @@ def _obstacle(policy: TorchPolicy, resolved: Resolved, ranks: Ranks) -> str | No
         return "torchrun has started several processes already.\nRemove it"
     if resolved.eval_env is not None and resolved.eval_env.backend == "vector":
         return "a vector env cannot be divided.\nPass a function that makes one env"
+    if config.env.backend == "async":
+        return "the envs have processes of their own.\nRemove it, or env.backend=async"
     if multiprocessing.current_process().daemon:
         return "a daemonic process may start no other.\nUse concurrent.futures, or remove it"
     overrules_device = config.settings.workers != "auto" and config.device == "auto"
@@ -78,7 +83,7 @@ def _is_all_built_in(policy: TorchPolicy, source: EnvSource) -> bool:
 
 def _count_that_pays(policy: TorchPolicy, source: EnvSource) -> int:
     config, backend = policy.config, source.fast_backend(policy.config.env.num_envs)
-    uses_cores = config.env.backend in ("async", "envpool") or policy.network.has_images
+    uses_cores = backend == "envpool" or policy.network.has_images
     if uses_cores or config.threads != "auto":
         return 1
     step = STEP_SECONDS[backend or ("physics" if source.is_physics else "simple")]
@@ -86,7 +91,20 @@ def _count_that_pays(policy: TorchPolicy, source: EnvSource) -> int:
     if config.total_steps * (step + learning) < SECONDS_WORTH_WORKERS:
         return 1
     rows, envs = config.settings.workload(config).rows, config.env.num_envs
-    return max(min(allotted_cores(), MOST_WORKERS, envs // ENVS_FOR_EACH, rows // ROWS_FOR_EACH), 1)
+    return max(min(_room(), MOST_WORKERS, envs // ENVS_FOR_EACH, rows // ROWS_FOR_EACH), 1)
+
+
+def _room() -> int:
+    """For how many processes like this one the machine has cores, and twice the memory."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    size = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return max(min(allotted_cores(), os.cpu_count() or 1, memory // (2 * size)), 1)
+
+
+def may_drift(config: Config) -> bool:
+    """Whether a user's code could change one worker's policy, and not the others' alike."""
+    postprocess = getattr(config.settings, "postprocess", None)
+    return config.hooks is not None or not targets.is_built_in(postprocess)
 
 
 @contextmanager
@@ -111,8 +129,10 @@ def _assist(
     logging.disable(logging.WARNING)  # rank 0 says the same
     targets.OBJECTS.update(objects)
     with ExitStack() as stack:
-        assembly.prepare_process(state["config"]["seed"], ranks, stack)
+        # As rank 0 built it, since a model may draw what it does not save.
+        assembly.prepare_process(state["config"]["seed"], ALONE, stack)
         policy = TorchPolicy.from_state(state)
+        assembly.prepare_process(policy.config.seed, ranks, stack)
         resolved = Resolved(policy.config, policy.spaces, source)
         algorithm = assembly.make_algorithm(policy, resolved, saved, None, ranks, StopRequest())
         stack.callback(algorithm.close)

@@ -67,7 +67,8 @@ def run(job: Job, given: Given, saved: dict[str, Any] | None, ranks: Ranks) -> R
         stack.callback(algorithm.close)
         reason, replayed_steps = assembly.restore(algorithm, saved)
         record.resume_env_steps += replayed_steps
-        parallel = DataParallel(algorithm, sends_weights=has_callbacks)
+        may_drift = has_callbacks or division.may_drift(config)
+        parallel = DataParallel(algorithm, sends_policy=ranks.workers > 1 and may_drift)
         if not ranks.leads:
             with stop.listening(), stop.watching(source.batches if source else [], lambda: None):
                 parallel.follow()

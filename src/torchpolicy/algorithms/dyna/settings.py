@@ -148,6 +148,7 @@ class DynaSettings(ModelSettings, EpochSettings):
 
     may_change: ClassVar[tuple[str, ...]] = *ModelSettings.may_change, *EpochSettings.may_change
     fixed: ClassVar[tuple[str, ...]] = *ModelSettings.fixed, *EpochSettings.fixed
+    unused: ClassVar[tuple[str, ...]] = ("workers",)
 
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
