@@ -9,6 +9,8 @@ loss:
 data:
   expert: null        # a run, or my_module.function from one observation to one action
   expert_share: null  # of the steps, in which it acts too; null: from 1 to 0 over a quarter of the run
+model_defaults:       # what model= starts from
+  hidden: [128, 128]
 total_steps: 10_000   # each asks for one label
 env:
   id: null            # that of the expert's run

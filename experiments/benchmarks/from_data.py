@@ -22,7 +22,7 @@ OFFLINE = {
 }
 LEARNERS = {"bc": "loss=bc", "iql": "loss=iql", "dyna": "loss=dyna total_steps=0"}
 ASKED = {"ask-hopper": "Hopper-v5", "ask-walker": "Walker2d-v5"}
-FIRST_SEED = 5  # past those tuned on
+FIRST_SEED, FIRST_ASKING_SEED = 5, 10  # past those tuned on
 _D3RLPY_IQL = "model.hidden=[256,256] model.critic_hidden=[256,256] model.critic_layer_norm=false"
 
 
@@ -100,7 +100,7 @@ def dagger(options: argparse.Namespace) -> None:
     header("Env", "Expert", "Clone", "DAgger", "Of the expert", "Seconds")
     for name, env_id in chosen(ASKED, options.only).items():
         expert_of(name)
-        seeds = range(FIRST_SEED, FIRST_SEED + 5)
+        seeds = range(FIRST_ASKING_SEED, FIRST_ASKING_SEED + 5)
         runs = side_by_side(lambda seed, name=name: asking(name, seed), seeds)
         expert, clone, own = ([x[key] for x in runs] for key in ("expert_return", "bc", "return"))
         seconds = mean(x["process_seconds"] for x in runs)
