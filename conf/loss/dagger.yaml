@@ -16,6 +16,7 @@ env:
   id: null            # that of the expert's run
   num_envs: 1
 rollout_length: 100   # steps of each env between updates
+restart_every: 200    # steps of each env, in the first half of the run, to see more starts; 0: never
 updates_per_step: 2
 minibatch_size: 256
 optimizer:

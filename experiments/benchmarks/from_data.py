@@ -22,7 +22,7 @@ OFFLINE = {
 }
 LEARNERS = {"bc": "loss=bc", "iql": "loss=iql", "dyna": "loss=dyna total_steps=0"}
 ASKED = {"ask-hopper": "Hopper-v5", "ask-walker": "Walker2d-v5"}
-FIRST_SEED, FIRST_ASKING_SEED = 5, 10  # past those tuned on
+FIRST_SEED, FIRST_ASKING_SEED = 5, 15  # past those tuned on
 _D3RLPY_IQL = "model.hidden=[256,256] model.critic_hidden=[256,256] model.critic_layer_norm=false"
 
 

@@ -104,6 +104,12 @@ def test_clipped_labels_are_counted_and_a_later_run_takes_the_env_and_model(tmp_
     assert (result_of(later)["env"], result_of(later)["clipped_labels"]) == ("Pendulum-v1", 0)
 
 
+def test_episodes_restart_in_the_first_half_of_the_run(tmp_path):
+    options = "env.id=Pendulum-v1", "total_steps=50", "restart_every=10", "compile=false"
+    starts = labelled(of(lambda obs: 0, tmp_path, *options))["episode_start"]
+    assert np.flatnonzero(starts).tolist() == [0, 10, 20]
+
+
 def test_masks_bind_the_expert_too(tmp_path):
     def legal(obs, action_mask):
         return action_mask.argmax()

@@ -109,6 +109,8 @@ def test_a_failure_in_another_worker_is_named_and_the_run_is_saved(tmp_path, how
         ("env.num_envs=64 minibatch_size=1024", 16, False, 8),
         ("env.num_envs=64 minibatch_size=1024", 3, False, 3),
         ("", 1, False, 1),
+        ("env.id=CartPole-v1", 16, False, 1),
+        ("env.id=CartPole-v1 minibatch_size=2048", 16, False, 2),
         ("", 16, True, 1),
         ("total_steps=50000", 16, False, 1),
         ("env.id=toys:Counter-v0", 16, False, 1),
@@ -122,7 +124,7 @@ def test_auto_takes_several_only_for_long_runs_of_built_in_code(
     monkeypatch.setenv("OMP_NUM_THREADS", str(cores))
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     monkeypatch.setattr(os, "sysconf", lambda name: 2**20)  # a terabyte of memory
-    config = make_job("loss=ppo", "total_steps=1e7", "device=cpu", *overrides.split()).config
+    config = make_job("loss=ppo", "total_steps=1e7", "device=cpu", "env.id=Hopper-v5", *overrides.split()).config
     source = EnvSource(config.env)
     policy = TorchPolicy(source.open(1, lambda row: 0).spaces, config)
     resolved = Resolved(config, policy.spaces, source)

@@ -27,6 +27,7 @@ from torchpolicy.training.resolution import Resolved
 
 MOST_WORKERS, ENVS_FOR_EACH, ROWS_FOR_EACH = 8, 4, 64
 SECONDS_WORTH_WORKERS = 30  # starting one takes about 5
+MULTIPLICATIONS_WORTH_WORKERS = 15_000_000  # in the forward pass of one update
 # Rough costs on one core: an env's step, and one weight for one row of one epoch.
 STEP_SECONDS = {"tensor": 1e-6, "simple": 15e-6, "physics": 80e-6}
 WEIGHT_SECONDS = 2e-10
@@ -88,9 +89,11 @@ def _count_that_pays(policy: TorchPolicy, source: EnvSource) -> int:
         return 1
     step = STEP_SECONDS[backend or ("physics" if source.is_physics else "simple")]
     learning = config.settings.epochs * len(policy.updater.flat) * WEIGHT_SECONDS
-    if config.total_steps * (step + learning) < SECONDS_WORTH_WORKERS:
-        return 1
     rows, envs = config.settings.workload(config).rows, config.env.num_envs
+    # Otherwise most of the time goes on calls, which every worker makes as often.
+    divides = source.is_physics or rows * len(policy.updater.flat) >= MULTIPLICATIONS_WORTH_WORKERS
+    if not divides or config.total_steps * (step + learning) < SECONDS_WORTH_WORKERS:
+        return 1
     return max(min(_room(), MOST_WORKERS, envs // ENVS_FOR_EACH, rows // ROWS_FOR_EACH), 1)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.algorithms.cloning.demonstrations import first_forbidden, fit_normalizers
@@ -41,6 +41,7 @@ class Data(Section):
 class DaggerSettings(Settings):
     data: Data
     rollout_length: PositiveInt
+    restart_every: NonNegativeInt
     updates_per_step: float = Field(gt=0, le=1000)
     minibatch_size: PositiveInt
 
@@ -114,6 +115,9 @@ class Labelled(Stateful):
         episodes = self._learner.step(self.length, choose)
         self.length += 1
         return episodes
+
+    def restart(self) -> None:
+        self.env.reset(self._rng.integers(2**31, size=self.env.num_envs).tolist())
 
     def _memories(self) -> list[Arrays]:
         return [x.wiring.state for x in (self._learner, self.expert) if isinstance(x, Actor)]
@@ -191,6 +195,10 @@ class Dagger(Algorithm):
         episodes = labelled.step(value_at(settings.data.expert_share, self.steps))
         self.tally.add_episodes(episodes, self.config.env.log_info)
         self.steps += labelled.env.num_envs
+        # Long episodes would leave it a handful of starts, which is where a clone fails.
+        period = settings.restart_every if 2 * self.steps <= self.config.total_steps else 0
+        if period and labelled.length % period == 0:
+            labelled.restart()
         if labelled.length % settings.rollout_length == 0 or self.steps >= self.config.total_steps:
             new = np.arange(self._round_start, self.steps)
             fit_normalizers(self.policy.network, labelled.batch, new)
