@@ -66,7 +66,7 @@ GPU_WORKLOADS = {
 
 def microseconds_per_call(call: Callable[[], object]) -> float:
     timer = timeit.Timer(call)
-    timer.autorange()  # warms it up
+    timer.timeit(110)  # warms it up, past the call at which a policy traces itself
     calls, seconds = timer.autorange()
     return seconds / calls * 1e6
 
