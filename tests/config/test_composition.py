@@ -43,7 +43,7 @@ def test_every_experiment_composes(file):
 def test_a_loss_brings_its_own_defaults():
     a3c, ppo = configure(), configure("loss=ppo")
     assert (a3c.loss.algorithm, a3c.settings.workers) == ("a3c", 2)
-    assert ppo.settings.epochs > 1 and not hasattr(ppo.settings, "workers")
+    assert ppo.settings.epochs > 1 and ppo.settings.workers == "auto"
     assert ppo.rollout_length > a3c.rollout_length
 
 
@@ -93,7 +93,7 @@ def test_numbers_as_people_type_them():
         ("loss.clip=0.1", "add loss=ppo"),
         ("epochs=2", "no effect with loss=a3c"),
         ("+epochs=2", "no effect with loss=a3c"),
-        ("loss=ppo workers=2", "no effect with loss=ppo"),
+        ("loss=sac workers=2", "no effect with loss=sac"),
         ("model.core_size=8", "model=lstm"),
         ("loss.gamma=1.5", r"loss\.gamma=1\.5.*less than or equal to 1"),
         ("loss.value_coeff=-1", "not negative"),

@@ -135,7 +135,7 @@ def test_an_experiment_file_that_hydra_would_misread_is_named(fails, tmp_path, c
         ("optimizer.lr=1e39", "optimizer.lr=1e+39 is not possible"),
         ("loss.value_coeff=1e39", "too large for float32"),
         ("+env.kwargs.max_episode_steps=0", "max_episode_steps=0 is not possible"),
-        ("experiment=ppo_hopper workers=4", "workers has no effect with loss=ppo"),
+        ("experiment=ppo_hopper planner=ppo", "planner has no effect with loss=ppo"),
         ("hydra.run.dir=file", "file: it is no folder"),
         ("hydra.run.dir=file/run", "Not a directory"),
         ("hydra.run.dir=nowhere", "nowhere: it is no folder"),
@@ -165,7 +165,7 @@ def test_too_few_file_descriptors_get_a_short_error(train):
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 25, limits[1]))
     try:
         with pytest.raises(UserError, match=r"(?s)Too many open files.*ulimit"):
-            train("loss=a2c", "env.backend=async", "env.num_envs=64")
+            train("loss=a2c", "env.backend=async", "env.num_envs=64", "env.processes=64")
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
