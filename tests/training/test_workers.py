@@ -124,7 +124,9 @@ def test_auto_takes_several_only_for_long_runs_of_built_in_code(
     monkeypatch.setenv("OMP_NUM_THREADS", str(cores))
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     monkeypatch.setattr(os, "sysconf", lambda name: 2**20)  # a terabyte of memory
-    config = make_job("loss=ppo", "total_steps=1e7", "device=cpu", "env.id=Hopper-v5", *overrides.split()).config
+    config = make_job(
+        "loss=ppo", "total_steps=1e7", "device=cpu", "env.id=Hopper-v5", *overrides.split()
+    ).config
     source = EnvSource(config.env)
     policy = TorchPolicy(source.open(1, lambda row: 0).spaces, config)
     resolved = Resolved(config, policy.spaces, source)
