@@ -27,18 +27,19 @@ def chosen(table: dict, only: list[str] | None) -> dict:
 def measured(command: list, **environment: str) -> tuple[str, dict]:
     """Its last line of output, its wall time, and the peak memory of its largest process."""
     with tempfile.TemporaryFile("w+") as output:
-        began = time.perf_counter()
+        began = time.time()
         process = subprocess.Popen(
             command, cwd=HERE, env=os.environ | environment, stdout=output, stderr=output
         )
         _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began
+        seconds = time.time() - began
         output.seek(0)
         text = output.read()
     if status:
         sys.exit(f"{command} failed:\n{text}")
     kilobytes = usage.ru_maxrss / (1024 if sys.platform == "darwin" else 1)
-    return text.splitlines()[-1], {"process_seconds": seconds, "peak_mb": kilobytes / 1024}
+    used = {"began": began, "process_seconds": seconds, "peak_mb": kilobytes / 1024}
+    return text.splitlines()[-1], used
 
 
 def ours(*overrides: str, keep: Path | None = None, **environment: str) -> dict:
@@ -55,13 +56,14 @@ def evaluated(run: Path, episodes: int, seed: int) -> float:
 
 
 def peer(name: str, *arguments: object, **environment: str) -> dict:
-    command = [_python_with(name), f"peer_{name}.py", *map(str, arguments)]
+    """Runs peer_NAME.py. The name's first word is that of its environment."""
+    command = [python_with(name.partition("_")[0]), f"peer_{name}.py", *map(str, arguments)]
     last, usage = measured(command, **environment)
     return json.loads(last) | usage
 
 
 @cache
-def _python_with(peer: str) -> Path:
+def python_with(peer: str) -> Path:
     """Each peer lives in an environment of its own, with the same torch if it has one."""
     folder = ROOT / f".venv-{peer}"
     if not folder.exists():

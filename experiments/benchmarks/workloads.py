@@ -64,6 +64,30 @@ GPU_WORKLOADS = {
 }
 
 
+# For each row of the suite: its env and its steps. The defaults are tuned on the first half alone.
+TUNED_ON = {
+    "cartpole": ("CartPole-v1", 50_000),
+    "pendulum": ("Pendulum-v1", 100_000),
+    "taxi": ("Taxi-v4", 100_000),
+    "rooms": ("worlds:Rooms-v0", 50_000),
+    "inventory": ("businesses:Inventory-v0", 150_000),
+    "lander": ("LunarLander-v3", 150_000),
+    "hopper": ("Hopper-v5", 150_000),
+    "halfcheetah": ("HalfCheetah-v5", 150_000),
+}
+HELD_OUT = {
+    "acrobot": ("Acrobot-v1", 50_000),
+    "lake": ("FrozenLake8x8-v1", 100_000),
+    "catch": ("workloads:Catch-v0", 10_000),
+    "loading": ("businesses:Loading-v0", 100_000),
+    "pricing": ("businesses:Pricing-v0", 100_000),
+    "battery": ("businesses:Battery-v0", 100_000),
+    "bipedal": ("BipedalWalker-v3", 150_000),
+    "walker": ("Walker2d-v5", 150_000),
+}
+SUITE = TUNED_ON | HELD_OUT
+
+
 def microseconds_per_call(call: Callable[[], object]) -> float:
     timer = timeit.Timer(call)
     timer.timeit(110)  # warms it up, past the call at which a policy traces itself
@@ -109,6 +133,28 @@ class Frames(Pixels):
         return obs[0], *rest
 
 
+class Catch(gym.Env):
+    """Moves a paddle under a falling ball, on a screen of 36x36 pixels. A catch pays 1."""
+
+    observation_space = gym.spaces.Box(0, 255, (36, 36, 1), np.uint8)
+    action_space = gym.spaces.Discrete(3)
+
+    def _screen(self):
+        cells = np.zeros((12, 12, 1), np.uint8)
+        cells[11, self._paddle], cells[self._row, self._column] = 128, 255
+        return cells.repeat(3, 0).repeat(3, 1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._row, (self._column, self._paddle) = 0, self.np_random.integers(12, size=2)
+        return self._screen(), {}
+
+    def step(self, action):
+        self._row, self._paddle = self._row + 1, min(max(self._paddle + action - 1, 0), 11)
+        ends = self._row == 11
+        return self._screen(), float(ends and self._paddle == self._column), ends, False, {}
+
+
 class Bits(gym.Env):
     """Flip one of 20 bits a step until they equal the goal (Andrychowicz et al. 2017). That pays 1,
     so the mean return is the rate of success."""
@@ -149,6 +195,7 @@ def maze() -> gym.Env:
     return gym.make("gymnasium_robotics:PointMaze_UMaze-v3", continuing_task=False)
 
 
+gym.register("Catch-v0", Catch)
 gym.register("Bits-v0", Bits, max_episode_steps=20)
 gym.register("Breakout-v0", breakout, max_episode_steps=10_000)
 gym.register("Maze-v0", maze)
