@@ -8,6 +8,7 @@ loss:
   gamma: 0.99
   gae_lambda: 0.95
   clip: 0.2
+  max_kl: 0.025    # holds the learning rate below optimizer.lr where an iteration would move the policy further
   target_kl: null  # ends an iteration's epochs once the KL passes 1.5 times this
   value_coeff: 0.5
   entropy_coeff: 0.0
@@ -15,10 +16,13 @@ loss:
 workers: auto  # processes that divide the envs and each minibatch; auto: several where that pays
 env:
   num_envs: 8
-rollout_length: 256
+rollout_length: null  # null: 32 to 256, for about 128 rollouts in the run
+forgetting:  # the normalisers weigh the n-th step by n to this power, so that a wild start fades
+  observations: 3
+  returns: 15
 postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=my_module.step
 minibatch_size: 128
 epochs: 10
 optimizer:
-  lr: 3e-4
+  lr: null  # null: 2e-3; with images or from a clone, 3e-4
 grad_clip: 0.5

@@ -9,7 +9,7 @@ normalize_values: true
 prev_action: false  # the previous action as an input
 prev_reward: false
 critic_only: []     # entries of a Dict observation that the actor and the export do without
-init_log_std: 0.0   # of continuous actions, where the bounds are -1 and 1
+init_log_std: null  # of continuous actions, where the bounds are -1 and 1; null: 0, and lower for several in a3c, a2c and ppo
 learn_std: true     # false keeps it there
 components: 1       # more makes it a mixture of Gaussians, for demonstrations that disagree
 distribution: ${oc.select:model_defaults.distribution,null}  # replaces the Gaussian: +model.distribution._target_=my_module.Beta

@@ -1,6 +1,7 @@
 """Epochs over a rollout."""
 
 import math
+from statistics import fmean
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -17,9 +18,12 @@ from torchpolicy.experience.rollout import Rollout, RolloutSettings
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.seeding import Stream
 
+LOWEST_RATE_FACTOR = 0.01
+
 
 class EpochLoss(Discounts):
     target_kl: PositiveFloat | None = None
+    max_kl: PositiveFloat | None = None
 
 
 class EpochSettings(RolloutSettings):
@@ -70,6 +74,12 @@ def near_equal_parts(units: np.ndarray, rows_at_most: int) -> list[np.ndarray]:
     return np.array_split(units, count) if count > 1 else [units]
 
 
+def adapted(factor: float, kl: float, limit: float) -> float:
+    """The next rollout's factor on the learning rate. The KL grows with the square of a step."""
+    change = min(max(math.sqrt(limit / max(kl, 1e-9)), 0.5), 1.25)
+    return min(max(factor * change, LOWEST_RATE_FACTOR), 1.0)
+
+
 class Minibatches:
     def __init__(self, algorithm: Algorithm, rollout: Rollout) -> None:
         policy, self._ranks = algorithm.policy, algorithm.setup.ranks
@@ -93,25 +103,34 @@ class Minibatches:
         if self._ranks.size > 1 and policy.config.loss.options.get("normalize_advantages"):
             self._batch["advantage_moments"] = torch.ones(2, dtype=torch.float32)
         self._learner = algorithm.learner_on(self._batch, self._rows)
-        if self._settings.loss.target_kl is not None and "policy/kl" not in self._learner.tags:
-            raise UserError("loss.target_kl needs a loss that reports the statistic policy/kl.")
 
     def learn(self, timestep: int) -> None:
-        learner, limit, has_stepped = self._learner, self._settings.loss.target_kl, False
+        limit, updater = self._settings.loss.max_kl, self._learner.updater
+        kls: list[float] = []
         for _ in range(self._settings.epochs):
-            if len(self._parts) > 1:
-                self._shuffled[...] = self.rng.permutation(self._units)  # the parts are views of it
-            shared = self._advantage_moments() if "advantage_moments" in self._batch else None
-            for index, rows in enumerate(self._rows):
-                if shared is not None:
-                    self._batch["advantage_moments"].copy_(shared[index])
-                gradient = learner.gradient(timestep, rows, self._shares[index])
-                if limit is not None and has_stepped and "policy/kl" in gradient.tags:
-                    kl = gradient.statistics[gradient.tags.index("policy/kl")]
-                    if kl > 1.5 * limit:
-                        return
-                learner.apply_and_log(gradient, timestep)
-                has_stepped = True
+            is_whole = self._take_epoch(timestep, kls)
+            # The first is of no step: it comes from the normalisers' change, or from dropout.
+            moved = fmean(kls[-len(self._rows) :]) - kls[0] if kls else 0
+            if not is_whole or (limit is not None and moved > 2 * limit):
+                break
+        updater.rate_factor = 1.0 if limit is None else adapted(updater.rate_factor, moved, limit)
+
+    def _take_epoch(self, timestep: int, kls: list[float]) -> bool:
+        """Adds to `kls` that of each minibatch. False if `target_kl` has ended it."""
+        learner, limit = self._learner, self._settings.loss.target_kl
+        if len(self._parts) > 1:
+            self._shuffled[...] = self.rng.permutation(self._units)  # the parts are views of it
+        shared = self._advantage_moments() if "advantage_moments" in self._batch else None
+        for index, rows in enumerate(self._rows):
+            if shared is not None:
+                self._batch["advantage_moments"].copy_(shared[index])
+            gradient = learner.gradient(timestep, rows, self._shares[index])
+            if "policy/kl" in gradient.tags:
+                kls.append(gradient.statistics[gradient.tags.index("policy/kl")])
+                if limit is not None and len(kls) > 1 and kls[-1] > 1.5 * limit:
+                    return False
+            learner.apply_and_log(gradient, timestep)
+        return True
 
     def _advantage_moments(self) -> Tensor:
         """The mean and deviation of each minibatch, over all the ranks' parts of it."""

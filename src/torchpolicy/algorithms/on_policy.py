@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
-from torchpolicy.algorithms.base import Algorithm, Setup
+from torchpolicy.algorithms.base import Setup
 from torchpolicy.algorithms.minibatches import EpochSettings, Minibatches
+from torchpolicy.algorithms.policy_gradient import PolicyGradient
 from torchpolicy.config.schema import Target
 from torchpolicy.config.settings import Traits
 from torchpolicy.config.targets import is_built_in
@@ -13,7 +14,7 @@ from torchpolicy.runs.stateful import RandomStream, Stateful
 FINE_TUNING_KL = 0.02
 
 
-class A2C(Algorithm):
+class A2C(PolicyGradient):
     Settings = EpochSettings
     traits = Traits(data_parallel=True, divides_work=True)
 

@@ -156,6 +156,11 @@ class GroupConfig(Section):
     target_rate: Fraction | None = None
 
 
+class Forgetting(Section):
+    observations: NonNegativeFloat = Field(0, le=1000)
+    returns: NonNegativeFloat = Field(0, le=1000)
+
+
 class FineTuneConfig(Section):
     critic_steps: NonNegativeInt | None
     min_std: PositiveFloat

@@ -81,6 +81,8 @@ class Settings(Section):
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
         """Replaces the nulls in a config's `values` that stand for a share of the run."""
+        if values["model"].get("init_log_std", 0) is None:
+            values["model"]["init_log_std"] = 0.0
         if values["exploration"].get("epsilon", 0) is None:
             first = 1 if values.get("init_from") is None else 0.1  # its policy is worth following
             values["exploration"]["epsilon"] = [[0, first], [max(total_steps // 5, 1), 0.02]]

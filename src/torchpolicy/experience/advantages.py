@@ -105,7 +105,7 @@ class Advantages:
         moments = network.measure(rows | {"returns": added["returns"]})
         # Only now: the values and logits must come from the statistics that were acted on.
         if self._merges:
-            network.merge(moments, rewards.numel())
+            network.merge(moments, rewards.numel(), self._policy.config.settings.forgetting)
         return moments | added | {"logp": network.distribution.log_prob(rows["logits"], rows)}
 
     def _postprocess(self, rows: Tensors, batch: Tensors, coefficients: Any) -> Tensors:

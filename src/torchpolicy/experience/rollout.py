@@ -1,5 +1,6 @@
 """Experience in preallocated buffers, and the batch that it gives to learn from."""
 
+import math
 from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from pydantic import PositiveInt
 
 from torchpolicy.config.arguments import function_of
-from torchpolicy.config.schema import Config, NamedTarget
+from torchpolicy.config.schema import Config, Forgetting, NamedTarget
 from torchpolicy.config.settings import Settings, Workload
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.errors import UserError
@@ -25,15 +26,27 @@ from torchpolicy.spaces.columns import matching
 from torchpolicy.spaces.leaves import Leaves, Tensors, as_tensors
 
 MAX_BYTES = 16 * 2**30
+USUAL_RATE = 2e-3
+ROLLOUTS_WANTED, SHORTEST, LONGEST, FEWEST_ROWS = 128, 32, 256, 256
 
 
 class RolloutSettings(Settings):
     loss: Discounts
     rollout_length: PositiveInt
     postprocess: NamedTarget | None = None
+    forgetting: Forgetting = Forgetting()
 
-    may_change: ClassVar[tuple[str, ...]] = ("postprocess",)
+    may_change: ClassVar[tuple[str, ...]] = "postprocess", "forgetting"
     fixed: ClassVar[tuple[str, ...]] = ("postprocess._target_",)
+
+    @classmethod
+    def fill(cls, values: dict[str, Any], total_steps: float) -> None:
+        super().fill(values, total_steps)
+        if values["optimizer"].get("lr", 0) is None:
+            values["optimizer"]["lr"] = USUAL_RATE
+        if values.get("rollout_length", 0) is None:
+            envs, sequence = values["env"].get("num_envs"), values["model"].get("sequence_length")
+            values["rollout_length"] = _length_for(total_steps, _count(envs), _count(sequence))
 
     def rollout_size(self, config: Config) -> int:
         return config.env.num_envs * self.rollout_length
@@ -54,6 +67,18 @@ class RolloutSettings(Settings):
         # Compiling saves about as much on ten steps of acting as on one update.
         each = self.updates_per_rollout(config) + self.rollout_length / 10
         return Workload(config.total_steps / size * each, size, size)
+
+
+def _count(value: object) -> int:
+    """1 for a value that validation is about to refuse."""
+    return value if isinstance(value, int) and value > 0 else 1
+
+
+def _length_for(total_steps: float, envs: int, sequence_length: int) -> int:
+    """A short run needs short rollouts, or its policy would improve only a few times."""
+    wanted = max(total_steps / ROLLOUTS_WANTED, FEWEST_ROWS) / envs
+    length = 2 ** round(math.log2(max(SHORTEST, min(LONGEST, wanted))))
+    return sequence_length * math.ceil(length / sequence_length)
 
 
 class Context(NamedTuple):
@@ -144,7 +169,7 @@ class Rollout(Stateful):
         widths = [moments.shape[1] for moments in self.moments.values()]
         for joined in self._context.ranks.stack(torch.cat(list(self.moments.values()), dim=1)):
             moments = dict(zip(self.moments, joined.split(widths, dim=1), strict=True))
-            self._policy.network.merge(moments, self.size)
+            self._policy.network.merge(moments, self.size, self._config.settings.forgetting)
 
     def statistics(self) -> dict[str, float]:
         """Of the last batch."""

@@ -35,7 +35,7 @@ def ppo(
 ) -> Loss:
     """PPO's clipped objective (Schulman et al. 2017, eq. 9)."""
     advantages = standardize(batch["advantages"]) if normalize_advantages else batch["advantages"]
-    log_ratio = (output.logp - batch["logp"]).clamp(-20.0, 20.0)  # exp must stay finite
+    log_ratio = _log_ratio(output, batch)
     ratio = log_ratio.exp()
     # The same as min(ratio * A, clipped ratio * A), with a cheaper backward pass.
     clipped = ratio.detach().clamp(1 - clip, 1 + clip)
@@ -45,6 +45,16 @@ def ppo(
     stats["policy/kl"] = (ratio - 1 - log_ratio).mean()
     stats["policy/clip_fraction"] = (clipped != ratio).float().mean()
     return total, stats
+
+
+def kl_from_actor(output: Output, batch: Batch) -> Tensor:
+    """An estimate of how far the policy has moved since it took the batch's actions."""
+    log_ratio = _log_ratio(output, batch)
+    return (log_ratio.exp() - 1 - log_ratio).mean()
+
+
+def _log_ratio(output: Output, batch: Batch) -> Tensor:
+    return (output.logp - batch["logp"]).clamp(-20.0, 20.0)  # exp must stay finite
 
 
 def _with_critic_and_entropy(

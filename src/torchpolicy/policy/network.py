@@ -13,7 +13,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from torchpolicy.config.schema import Config
+from torchpolicy.config.schema import Config, Forgetting
 from torchpolicy.config.targets import check_arguments, locate
 from torchpolicy.devices import moved
 from torchpolicy.errors import UserError
@@ -167,9 +167,10 @@ class Network(nn.Module):
     def measure(self, batch: Tensors) -> Tensors:
         return {f"moments.{k}": each.measure(batch[k]) for k, each in self.normalizers.items()}
 
-    def merge(self, moments: Tensors, rows: int) -> Tensors:
+    def merge(self, moments: Tensors, rows: int, forgetting: Forgetting) -> Tensors:
         for name, normalizer in self.normalizers.items():
-            normalizer.merge(moments[f"moments.{name}"].to(self.device), rows)
+            power = forgetting.returns if name == "returns" else forgetting.observations
+            normalizer.merge(moments[f"moments.{name}"].to(self.device), rows, power)
         return {}
 
     def encode(self, inputs: Tensors) -> Any:

@@ -14,6 +14,7 @@ from torchpolicy.config.targets import is_built_in
 from torchpolicy.devices import moved
 from torchpolicy.errors import UserError
 from torchpolicy.losses.interface import Columns, Loss, needs_of
+from torchpolicy.losses.policy_gradient import kl_from_actor
 from torchpolicy.policy.groups import is_in
 from torchpolicy.policy.network import Network
 from torchpolicy.policy.output import LOWEST_LOGIT, RESAMPLE, NetworkOutput
@@ -85,6 +86,7 @@ class PolicyObjective(Objective):
         super().__init__(network.model, nn.ModuleList([network, targets]) if targets else network)
         self._network, self._targets, self._config = network, targets, config
         self.calls_users_code = not is_built_in(config.loss)
+        self._needs_kl = any((config.loss.model_extra or {}).get(k) for k in ("max_kl", "target_kl"))
 
     @cached_property
     def _loss(self) -> tuple[Callable[..., Loss], Arguments]:
@@ -141,9 +143,11 @@ class PolicyObjective(Objective):
             batch["advantages"] = batch["advantages"] * normalizer.scale
         if "logits" in batch and (MASK in batch or network.masks.observed):
             batch["logits"] = batch["logits"].clamp(min=LOWEST_LOGIT)
-        loss = self._loss[0](output, batch, **arguments)
+        total, statistics = self._loss[0](output, batch, **arguments)
+        if self._needs_kl and "logp" in batch and "policy/kl" not in statistics:
+            statistics = {**statistics, "policy/kl": kl_from_actor(output, batch)}
         following = output.recurrence[1] if network.state_inputs else []
-        return loss, dict(zip(network.state_outputs, following, strict=True))
+        return (total, statistics), dict(zip(network.state_outputs, following, strict=True))
 
     def warm_up(self, batch: Tensors) -> tuple[int, Tensor] | None:
         steps = self._config.critic_steps

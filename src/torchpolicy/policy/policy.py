@@ -233,7 +233,7 @@ class TorchPolicy:
             arrays = _matching(dict(zip(parameters, gradients, strict=True)), parameters)
             flat = np.concatenate([array.ravel() for array in arrays.values()], dtype=np.float32)
             norm = self.updater.apply(torch.from_numpy(flat), timestep)
-        rate = self.config.learning_rate(timestep, self.config.optimizer.lr)
+        rate = self.updater.rate(timestep, self.config.optimizer.lr)
         return {"grad/global_norm": norm, "schedule/lr": rate}
 
     def learn_on_batch(self, batch: Mapping[str, Any], timestep: int = 0) -> Statistics:

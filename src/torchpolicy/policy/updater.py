@@ -57,6 +57,7 @@ class Updater:
         self.periodic = {k: x.config.every for k, x in self._groups.items() if x.config.every > 1}
         self._saved_state: dict[str, Any] = {}
         self.updates = 0
+        self.rate_factor = 1.0  # of every scheduled rate, for an algorithm that adapts them
         self.link_parameters()
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
@@ -89,6 +90,9 @@ class Updater:
         """What `skipped` gives over the next updates, with an update of every group first."""
         return [*dict.fromkeys([frozenset[str](), *map(self.skipped, range(8))])]
 
+    def rate(self, timestep: int, configured: float) -> float:
+        return self._config.rate(timestep, configured) * self.rate_factor
+
     def apply(self, gradient: Tensor, timestep: int, lr: float | None = None) -> float:
         """Returns the norm, before clipping, of the gradient of the groups that are due. `lr`
         stands in for the configured rates and their schedule."""
@@ -111,7 +115,7 @@ class Updater:
                     for part in group.gradients:
                         part.mul_(limit / norm)
                 configured = config.optimizer.lr if own.lr is None else own.lr
-                options["lr"] = config.rate(timestep, configured) if lr is None else lr
+                options["lr"] = self.rate(timestep, configured) if lr is None else lr
             if not self._is_flat:  # a parameter that the loss never touched must not move
                 for name, parameter in group.parameters.items():
                     part = self._gradients[name]
@@ -190,6 +194,8 @@ class Updater:
         state = self._saved_state
         if "optimizer" in vars(self):
             state = {str(i): values for i, values in self.optimizer.state_dict()["state"].items()}
+        if self.rate_factor != 1:
+            state = state | {"rate": {"factor": self.rate_factor}}
         return state | {f"target.{k}": x.module.state_dict() for k, x in self.targets.items()}
 
     def load_state(self, state: dict[str, Any]) -> None:
@@ -197,6 +203,7 @@ class Updater:
             index: {k: torch.tensor(v) if hasattr(v, "shape") else v for k, v in values.items()}
             for index, values in state.items()
         }
+        self.rate_factor = self._saved_state.pop("rate", {"factor": 1.0})["factor"]
         for name, target in self.targets.items():
             if (weights := self._saved_state.pop(f"target.{name}", None)) is not None:
                 target.module.load_state_dict(weights)

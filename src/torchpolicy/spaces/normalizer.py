@@ -49,10 +49,12 @@ class Normalizer(nn.Module):
             return _moments(rows)
         return torch.cat([_moments(x) for x in rows.split(CHUNK // len(rows) + 1, dim=1)], dim=1)
 
-    def merge(self, moments: Tensor, rows: int) -> None:
-        """Adds `rows` rows with these moments (Chan et al. 1979)."""
+    def merge(self, moments: Tensor, rows: int, forgetting: float = 0) -> None:
+        """Adds `rows` rows with these moments (Chan et al. 1979). The n-th row weighs about n to
+        the power of `forgetting`."""
         total = self.count + rows
-        kept = self.count / total  # exactly 0 at first, so nothing is left of the initial values
+        # Exactly 0 at first, so nothing is left of the initial values.
+        kept = self.count / (total + forgetting * rows if forgetting else total)
         delta = self.mean - moments[0]
         self.var.copy_(
             self.var * kept + torch.addcmul(moments[1], delta * delta, kept) * (1 - kept)

@@ -204,7 +204,7 @@ class Loop:
         values = self.algorithm.statistics()
         values["time/steps_per_second"] = (steps - max(self._logged_at, 0)) / seconds
         values["model/var_norm"] = policy.updater.flat.norm().item()
-        values["schedule/lr"] = config.learning_rate(steps, config.optimizer.lr)
+        values["schedule/lr"] = policy.updater.rate(steps, config.optimizer.lr)
         values |= {f"schedule/{k}": v for k, v in policy.objective.arguments.at(steps).items()}
         if policy.hooks is not None:
             values |= {tag: float(x) for tag, x in policy.hooks.statistics(policy).items()}

@@ -8,7 +8,8 @@ from pydantic import Field, PositiveInt
 
 from torchpolicy.algorithms.a3c.local_engine import LocalEngine
 from torchpolicy.algorithms.a3c.ray_engine import RayEngine
-from torchpolicy.algorithms.base import Algorithm, Setup
+from torchpolicy.algorithms.base import Setup
+from torchpolicy.algorithms.policy_gradient import PolicyGradient
 from torchpolicy.config.schema import Config
 from torchpolicy.config.settings import Traits, Workload
 from torchpolicy.envs.base import BatchedEnv
@@ -17,7 +18,7 @@ from torchpolicy.fastpath import Mode
 from torchpolicy.runs.metrics import means
 
 
-class A3C(Algorithm):
+class A3C(PolicyGradient):
     class Settings(RolloutSettings):
         workers: PositiveInt = Field(1, le=256)
 

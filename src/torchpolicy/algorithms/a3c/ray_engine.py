@@ -139,9 +139,11 @@ class RayEngine(Engine):
         buffers: list[np.ndarray],
         report: Totals,
     ) -> None:
-        policy, rows = self.policy, self.algorithm.settings.rollout_size(self.policy.config)
+        policy, settings = self.policy, self.algorithm.settings
+        rows = settings.rollout_size(policy.config)
         norm = policy.updater.apply(torch.tensor(gradient), self.algorithm.steps)
-        policy.network.merge(as_tensors({name: x.copy() for name, x in moments.items()}), rows)
+        copies = as_tensors({name: x.copy() for name, x in moments.items()})
+        policy.network.merge(copies, rows, settings.forgetting)
         for buffer, array in zip(policy.model_buffers(), buffers, strict=True):
             buffer.copy_(torch.tensor(array))
         pushed = zip(PUSH_TAGS, (norm, staleness), strict=True)

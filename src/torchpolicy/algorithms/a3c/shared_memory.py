@@ -49,8 +49,8 @@ class SharedMemoryServer:
         self._counters, self._lock, self._rows = shared.counters, shared.lock, rollout.size
         self._central = central = TorchPolicy.from_state(local.state())
         _attach(central, shared.memory, fill=False)
-        network = central.network
-        merge = partial(network.merge, rows=rollout.size)
+        network, forgetting = central.network, local.config.settings.forgetting
+        merge = partial(network.merge, rows=rollout.size, forgetting=forgetting)
         with self._lock:  # its trial run touches the shared statistics, and then puts them back
             mode = worker.modes.of(users_code=False, hot=False)
             self._merge = Program(merge, network, rollout.moments, mode).run

@@ -152,7 +152,6 @@ class DynaSettings(ModelSettings, EpochSettings):
 
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
-        super().fill(values, total_steps)
         if is_offline := total_steps == 0:
             if not (values.get("data") or {}).get("source"):
                 raise UserError(
@@ -166,6 +165,7 @@ class DynaSettings(ModelSettings, EpochSettings):
             section, name = key.split(".")
             if isinstance(values.get(section), dict) and values[section].get(name, 0) is None:
                 values[section][name] = pair[is_offline]
+        super().fill(values, total_steps)
 
     def check(self, config: Config) -> None:
         super().check(config)
