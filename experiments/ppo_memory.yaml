@@ -9,8 +9,10 @@ env:
 total_steps: 100_000
 rollout_length: 128
 loss:
+  max_kl: null
   gamma: 0.5  # a choice affects only its own reward
 epochs: 4
 minibatch_size: 256
 optimizer:
   lr: 5e-3
+forgetting: {observations: 0, returns: 0}

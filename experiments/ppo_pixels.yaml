@@ -11,7 +11,10 @@ env:
 total_steps: 30_000
 rollout_length: 128
 loss:
+  max_kl: null
   gamma: 0.95
 epochs: 4
 optimizer:
   lr: 1e-3
+minibatch_size: 128
+forgetting: {observations: 0, returns: 0}

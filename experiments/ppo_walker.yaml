@@ -10,3 +10,8 @@ model:
   init_log_std: -0.7
 rollout_length: 512
 minibatch_size: 256
+loss:
+  max_kl: null
+optimizer:
+  lr: 3e-4
+forgetting: {observations: 0, returns: 0}

@@ -5,13 +5,15 @@ defaults:
 loss:
   _target_: torchpolicy.losses.actor_critic
   algorithm: a2c
-  gamma: 0.995  # far enough ahead to see a slow drift end badly
+  gamma: null  # null: 0.995, to see a slow drift end badly; with continuous actions, 0.99
   gae_lambda: 0.95
   value_coeff: 0.5
-  entropy_coeff: 0.01
-  normalize_advantages: true
+  entropy_coeff: 0.005
+  normalize_advantages: null  # null: only with continuous actions
 model_defaults:  # what model= starts from
   activation: relu
+optimizer_defaults:  # and optimizer=
+  betas: [0.5, 0.99]  # more momentum would overshoot, with one step a rollout
 workers: auto  # processes that divide the envs and each minibatch; auto: several where that pays
 env:
   num_envs: 8

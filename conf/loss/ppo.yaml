@@ -21,7 +21,7 @@ forgetting:  # the normalisers weigh the n-th step by n to this power, so that a
   observations: 3
   returns: 15
 postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=my_module.step
-minibatch_size: 128
+minibatch_size: 256
 epochs: 10
 optimizer:
   lr: null  # null: 2e-3; with images or from a clone, 3e-4

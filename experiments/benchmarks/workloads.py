@@ -35,9 +35,10 @@ class Workload:
         ]
         if self.loss == "ppo":
             overrides += [f"minibatch_size={self.minibatch_size}", f"epochs={self.epochs}"]
+            overrides += ["loss.max_kl=null", "optimizer.lr=3e-4"]  # so that no epoch is left out
         if self.model == "cnn":  # as in SB3, the heads sit directly on the encoder
             return [*overrides, "model=cnn", "model.hidden=[]"]
-        overrides += ["model=lstm"] * (self.model == "lstm")
+        overrides += ["model.activation=tanh"] + ["model=lstm"] * (self.model == "lstm")
         return [*overrides, f"model.hidden=[{self.width},{self.width}]"]
 
 

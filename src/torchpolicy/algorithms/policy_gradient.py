@@ -30,6 +30,11 @@ class PolicyGradient(Algorithm):
         if "optimizer.lr" in nulls and has_images:
             values["optimizer"]["lr"] = CAUTIOUS_RATE
         size = sum(math.prod(leaf.shape) for leaf in env.actions.values() if leaf.is_box)
+        if "loss.gamma" in nulls and size:
+            values["loss"]["gamma"] = 0.99
+        # A discrete policy that has solved its task would be unsettled by noise that is scaled up.
+        if "loss.normalize_advantages" in nulls and "normalize_advantages" in values["loss"]:
+            values["loss"]["normalize_advantages"] = size > 0
         if "model.init_log_std" in nulls and size > 1:
             # Noise of the same length for any number of actions: more throws a body over.
             model["init_log_std"] = round(math.log(max(size**-0.5, LEAST_FIRST_STD)), 2)

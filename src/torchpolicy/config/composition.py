@@ -116,8 +116,8 @@ def make_job(
             _let_typed_groups_win(cfg, _without_experiment(settings, choices), typed)
         values = {str(key): _plain(cfg, key) for key in cfg if key != "hydra"}
         _keep_references(values, cfg)
-    for name in ("model_defaults", "schedule_defaults"):  # that group's keys have read them
-        values.pop(name, None)
+    for name in ("model", "optimizer", "schedule"):  # that group's keys have read them
+        values.pop(f"{name}_defaults", None)
     trusts = is_true("trust", values.pop("trust", False))
     algorithm = algorithm_named(name := values["loss"].get("algorithm"))
     _drop_inherited_arguments(values, typed, loss_keys(algorithm))

@@ -26,7 +26,7 @@ from torchpolicy.spaces.columns import matching
 from torchpolicy.spaces.leaves import Leaves, Tensors, as_tensors
 
 MAX_BYTES = 16 * 2**30
-USUAL_RATE = 2e-3
+_USUAL = {"optimizer.lr": 2e-3, "loss.gamma": 0.995, "loss.normalize_advantages": False}
 ROLLOUTS_WANTED, SHORTEST, LONGEST, FEWEST_ROWS = 128, 32, 256, 256
 
 
@@ -42,8 +42,10 @@ class RolloutSettings(Settings):
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
         super().fill(values, total_steps)
-        if values["optimizer"].get("lr", 0) is None:
-            values["optimizer"]["lr"] = USUAL_RATE
+        for key, usual in _USUAL.items():
+            section, name = key.split(".")
+            if values[section].get(name, 0) is None:
+                values[section][name] = usual
         if values.get("rollout_length", 0) is None:
             envs, sequence = values["env"].get("num_envs"), values["model"].get("sequence_length")
             values["rollout_length"] = _length_for(total_steps, _count(envs), _count(sequence))
