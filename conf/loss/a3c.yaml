@@ -23,5 +23,5 @@ forgetting:  # the normalisers weigh the n-th step by n to this power, so that a
   returns: 15
 postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=my_module.step
 optimizer:
-  lr: null  # null: 2e-3; with images or from a clone, 3e-4
+  lr: null  # null: 2e-3; with images or init_from, 3e-4
 grad_clip: 0.5

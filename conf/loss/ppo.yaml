@@ -24,5 +24,5 @@ postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=
 minibatch_size: 256
 epochs: 10
 optimizer:
-  lr: null  # null: 2e-3; with images or from a clone, 3e-4
+  lr: null  # null: 2e-3; with images or init_from, 3e-4
 grad_clip: 0.5

@@ -17,7 +17,7 @@ ROOT = HERE.parents[1]
 CORES = os.cpu_count() or 1
 PIP = ["-m", "pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt"]
 UNEVALUATED = "eval.every=0", "eval.episodes=1"
-QUICK_PPO = "loss=ppo rollout_length=128 optimizer.lr=5e-4"  # suits short runs
+QUICK_PPO = "loss=ppo rollout_length=128 optimizer.lr=5e-4"
 
 
 def chosen(table: dict, only: list[str] | None) -> dict:

@@ -18,7 +18,7 @@ from torchpolicy.experience.rollout import Rollout, RolloutSettings
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.seeding import Stream
 
-LOWEST_RATE_FACTOR = 0.01
+LOWEST_RATE_LIMIT = 0.01
 
 
 class EpochLoss(Discounts):
@@ -74,10 +74,11 @@ def near_equal_parts(units: np.ndarray, rows_at_most: int) -> list[np.ndarray]:
     return np.array_split(units, count) if count > 1 else [units]
 
 
-def adapted(factor: float, kl: float, limit: float) -> float:
-    """The next rollout's factor on the learning rate. The KL grows with the square of a step."""
-    change = min(max(math.sqrt(limit / max(kl, 1e-9)), 0.5), 1.25)
-    return min(max(factor * change, LOWEST_RATE_FACTOR), 1.0)
+def next_rate_limit(share: float, kl: float, max_kl: float) -> float:
+    """After an iteration at that `share` of the configured rate. The KL grows with the square of a
+    step, and a noisy estimate of it moves the rate less."""
+    change = 2 if kl < max_kl / 16 else min(max(math.sqrt(max_kl / kl), 0.5), 1.25)
+    return max(share * change, LOWEST_RATE_LIMIT)
 
 
 class Minibatches:
@@ -106,6 +107,8 @@ class Minibatches:
 
     def learn(self, timestep: int) -> None:
         limit, updater = self._settings.loss.max_kl, self._learner.updater
+        if limit is None:  # a resume may have removed it
+            updater.rate_limit = math.inf
         kls: list[float] = []
         for _ in range(self._settings.epochs):
             is_whole = self._take_epoch(timestep, kls)
@@ -113,7 +116,8 @@ class Minibatches:
             moved = fmean(kls[-len(self._rows) :]) - kls[0] if kls else 0
             if not is_whole or (limit is not None and moved > 2 * limit):
                 break
-        updater.rate_factor = 1.0 if limit is None else adapted(updater.rate_factor, moved, limit)
+        if limit is not None:
+            updater.rate_limit = next_rate_limit(updater.rate(timestep, 1.0), moved, limit)
 
     def _take_epoch(self, timestep: int, kls: list[float]) -> bool:
         """Adds to `kls` that of each minibatch. False if `target_kl` has ended it."""

@@ -6,28 +6,19 @@ from collections.abc import Collection
 from typing import Any
 
 from torchpolicy.algorithms.base import Algorithm
-from torchpolicy.config.schema import Config
 from torchpolicy.envs.base import BatchedEnv
-from torchpolicy.experience.rollout import LONGEST
 from torchpolicy.spaces.observations import is_image
 
-CAUTIOUS_RATE = 3e-4  # a higher one can kill a CNN's units, or undo what a clone has learned
+CAUTIOUS_RATE = 3e-4  # a higher one can kill a CNN's units, or undo what a policy has learned
 LEAST_FIRST_STD = 0.35
 
 
 class PolicyGradient(Algorithm):
     @classmethod
-    def go_on_from(cls, values: dict[str, Any], nulls: Collection[str], start: Config) -> None:
-        if "optimizer.lr" in nulls:
-            values["optimizer"]["lr"] = CAUTIOUS_RATE
-        if "rollout_length" in nulls and not values["model"].get("sequence_length"):
-            values["rollout_length"] = LONGEST
-
-    @classmethod
     def suit(cls, values: dict[str, Any], nulls: Collection[str], env: BatchedEnv) -> None:
         model = values["model"]
         has_images = any(is_image(x, model.get("encoder", "auto")) for x in env.obs.values())
-        if "optimizer.lr" in nulls and has_images:
+        if "optimizer.lr" in nulls and (has_images or values["init_from"]):
             values["optimizer"]["lr"] = CAUTIOUS_RATE
         size = sum(math.prod(leaf.shape) for leaf in env.actions.values() if leaf.is_box)
         if "loss.gamma" in nulls and size:

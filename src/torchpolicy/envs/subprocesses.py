@@ -1,5 +1,6 @@
 """Gymnasium envs in other processes, which write what they return into shared memory."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -104,7 +105,8 @@ class SubprocessEnvs(BatchedEnv):
 
     def _step(self, actions: list[np.ndarray]) -> Endings:
         def arguments(part: slice) -> tuple | None:
-            active = [row - part.start for row in self.active if part.start <= row < part.stop]
+            first, end = (bisect_left(self.active, row) for row in (part.start, part.stop))
+            active = [row - part.start for row in self.active[first:end]]
             return ([array[part] for array in actions], active) if active else None
 
         endings = {row: x for each in self._call("step", arguments) for row, x in each.items()}

@@ -57,7 +57,7 @@ class Updater:
         self.periodic = {k: x.config.every for k, x in self._groups.items() if x.config.every > 1}
         self._saved_state: dict[str, Any] = {}
         self.updates = 0
-        self.rate_factor = 1.0  # of every scheduled rate, for an algorithm that adapts them
+        self.rate_limit = math.inf  # a share of each configured rate, that overrules its schedule
         self.link_parameters()
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
@@ -91,7 +91,7 @@ class Updater:
         return [*dict.fromkeys([frozenset[str](), *map(self.skipped, range(8))])]
 
     def rate(self, timestep: int, configured: float) -> float:
-        return self._config.rate(timestep, configured) * self.rate_factor
+        return min(self._config.rate(timestep, configured), self.rate_limit * (configured or 1))
 
     def apply(self, gradient: Tensor, timestep: int, lr: float | None = None) -> float:
         """Returns the norm, before clipping, of the gradient of the groups that are due. `lr`
@@ -194,8 +194,8 @@ class Updater:
         state = self._saved_state
         if "optimizer" in vars(self):
             state = {str(i): values for i, values in self.optimizer.state_dict()["state"].items()}
-        if self.rate_factor != 1:
-            state = state | {"rate": {"factor": self.rate_factor}}
+        if self.rate_limit < math.inf:
+            state = state | {"rate": {"limit": self.rate_limit}}
         return state | {f"target.{k}": x.module.state_dict() for k, x in self.targets.items()}
 
     def load_state(self, state: dict[str, Any]) -> None:
@@ -203,7 +203,7 @@ class Updater:
             index: {k: torch.tensor(v) if hasattr(v, "shape") else v for k, v in values.items()}
             for index, values in state.items()
         }
-        self.rate_factor = self._saved_state.pop("rate", {"factor": 1.0})["factor"]
+        self.rate_limit = self._saved_state.pop("rate", {"limit": math.inf})["limit"]
         for name, target in self.targets.items():
             if (weights := self._saved_state.pop(f"target.{name}", None)) is not None:
                 target.module.load_state_dict(weights)

@@ -42,6 +42,10 @@ def prepare_process(seed: int, ranks: Ranks, stack: ExitStack) -> None:
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(1)  # initial weights would otherwise depend on the machine's cores
     stack.enter_context(threadpool_limits(1, "blas"))  # NumPy's, which replays use
+    seed_rank(seed, ranks)
+
+
+def seed_rank(seed: int, ranks: Ranks) -> None:
     seed_process(derive_seed(seed, Stream.GLOBALS, *([] if ranks.leads else [ranks.rank])))
 
 

@@ -104,10 +104,10 @@ def _room() -> int:
     return max(min(allotted_cores(), os.cpu_count() or 1, memory // (2 * size)), 1)
 
 
-def may_drift(config: Config) -> bool:
+def may_drift(config: Config, has_callbacks: bool) -> bool:
     """Whether a user's code could change one worker's policy, and not the others' alike."""
     postprocess = getattr(config.settings, "postprocess", None)
-    return config.hooks is not None or not targets.is_built_in(postprocess)
+    return has_callbacks or config.hooks is not None or not targets.is_built_in(postprocess)
 
 
 @contextmanager
@@ -135,7 +135,7 @@ def _assist(
         # As rank 0 built it, since a model may draw what it does not save.
         assembly.prepare_process(state["config"]["seed"], ALONE, stack)
         policy = TorchPolicy.from_state(state)
-        assembly.prepare_process(policy.config.seed, ranks, stack)
+        assembly.seed_rank(policy.config.seed, ranks)
         resolved = Resolved(policy.config, policy.spaces, source)
         algorithm = assembly.make_algorithm(policy, resolved, saved, None, ranks, StopRequest())
         stack.callback(algorithm.close)

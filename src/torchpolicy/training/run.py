@@ -67,7 +67,7 @@ def run(job: Job, given: Given, saved: dict[str, Any] | None, ranks: Ranks) -> R
         stack.callback(algorithm.close)
         reason, replayed_steps = assembly.restore(algorithm, saved)
         record.resume_env_steps += replayed_steps
-        may_drift = has_callbacks or division.may_drift(config)
+        may_drift = division.may_drift(config, has_callbacks)
         parallel = DataParallel(algorithm, sends_policy=ranks.workers > 1 and may_drift)
         if not ranks.leads:
             with stop.listening(), stop.watching(source.batches if source else [], lambda: None):
