@@ -7,6 +7,7 @@ import tempfile
 import numpy as np
 import pytest
 import torch
+from hydra.core.config_store import ConfigStore
 from hypothesis import HealthCheck, settings
 
 import torchpolicy
@@ -21,6 +22,7 @@ children.collect_garbage_rarely()
 children.CONTEXT = multiprocessing.get_context("forkserver")
 children.CONTEXT.set_forkserver_preload(["torchpolicy.algorithms.a3c.local_engine"])
 torch.set_num_threads(1)
+ConfigStore.__deepcopy__ = lambda self, memo: self  # Hydra would copy it all for each of the runs
 inductor._OPTIONS["cpp_cache_precompile_headers"] = True  # the tests build dozens of graphs
 logging.getLogger("torch.__trace").disabled = True  # pytest would record each traced tensor
 settings.register_profile(

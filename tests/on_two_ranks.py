@@ -46,7 +46,7 @@ def main():
     odd = "optimizer=adamw", "model._target_=toys.Regularized"
     train("head", *a2c, "loss._target_=toys.actor_on_one_rank", *odd)
     recorder = "env.id=toys:Recorder-v0", "+env.kwargs.folder=streams", "eval.episodes=0"
-    train("moments", *a2c, "total_steps=1000", *recorder)
+    train("moments", *a2c, "total_steps=1000", "forgetting.observations=0", *recorder)
     moves = "env.id=levels:Level-v0", "callbacks=[{_target_:levels.Curriculum}]", "eval.every=100"
     train("curriculum", *a2c, "total_steps=1000", *moves, "eval.patience=3")
     train("a3c")

@@ -85,7 +85,7 @@ def test_cloning_and_fine_tuning_on_the_gpu(gpu, train, save, model):
     runs = [train(*options, f"device={device}") for device in ("cuda", "cpu")]
     assert_close(*runs)
     tuned = train("loss=a2c", f"init_from={runs[0]}", "device=cuda", "fine_tune.trial_episodes=1")
-    assert result_of(tuned)["updates"] == 1
+    assert result_of(tuned)["updates"] == 2
 
 
 def test_an_a3c_worker_on_the_gpu_shares_weights_with_the_cpu(gpu):
@@ -117,7 +117,7 @@ def test_auto_takes_the_gpu_only_where_it_pays(gpu, train):
 
 
 def test_many_updates_work_on_the_gpu(gpu):
-    policy = make_policy().to("cuda")
+    policy = make_policy("optimizer.lr=3e-4").to("cuda")
     batch = make_batch(policy, 4)
     losses = [policy.learn_on_batch(batch)["loss/value"] for _ in range(103)]
     assert losses[-1] < losses[-2] < losses[0]
@@ -153,7 +153,7 @@ def test_a_cpu_run_never_starts_cuda(train, monkeypatch, optimizer):
     monkeypatch.setattr(torch.accelerator, "current_stream", refuse)
     monkeypatch.setattr(torch.cuda, "_lazy_init", refuse)
     run = train("loss=a2c", f"optimizer._target_=torch.optim.{optimizer}")
-    assert result_of(run)["updates"] == 1
+    assert result_of(run)["updates"] == 2
 
 
 def test_asking_for_a_gpu_that_is_not_there_is_an_error(train, monkeypatch):

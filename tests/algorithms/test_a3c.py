@@ -31,7 +31,8 @@ def two_workers(*overrides):
 
 
 def test_the_normalizer_counts_every_workers_rows_once(tmp_path):
-    central, workers = two_workers("env.id=toys:Recorder-v0", f"+env.kwargs.folder={tmp_path}")
+    recorder = "env.id=toys:Recorder-v0", f"+env.kwargs.folder={tmp_path}"
+    central, workers = two_workers(*recorder, "forgetting.observations=0")
     for _ in range(5):
         for worker, server in workers:
             server.push(worker.gradient(0, 0))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import configure, prepared, same, scalars, weights
+from helpers import configure, make_batch, prepared, same, scalars, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -59,11 +59,12 @@ def test_the_next_rate_follows_the_root_of_the_kl(share, kl, expected):
 
 
 def test_a_rate_that_is_far_too_high_is_held_to_the_kl(train):
-    run = *SMALL, "total_steps=2560", "optimizer.lr=0.1", "schedule=constant"
+    run = *SMALL, "total_steps=2560", "optimizer.lr=0.02", "schedule=constant"
+    run += ("env.id=Pendulum-v1",)
     held, free = (scalars(train(*run, f"loss.max_kl={limit}")) for limit in (0.01, "null"))
-    assert [value for _, value in free["schedule/lr"]] == pytest.approx([0.1] * 20)
-    assert held["schedule/lr"][-1][1] < 0.05
-    assert np.median([value for _, value in held["policy/kl"][10:]]) < 0.02
+    assert [value for _, value in free["schedule/lr"]] == pytest.approx([0.02] * 20)
+    late = [np.median([value for _, value in x["policy/kl"][10:]]) for x in (held, free)]
+    assert 0.003 < late[0] < 0.015 and late[1] > 0.03
 
 
 def unclipped(output, batch):
@@ -81,7 +82,9 @@ def test_a_loss_that_reports_no_kl_is_held_to_it_too(train, monkeypatch):
 def test_a_held_rate_resumes_exactly(train):
     run = *SMALL, "optimizer.lr=0.1", "schedule=constant"
     whole, part = train(*run, "total_steps=768"), train(*run, "total_steps=384")
-    assert torchpolicy.load(part).updater.rate_limit < 1
+    policy = torchpolicy.load(part)
+    assert policy.updater.rate_limit < 1
+    assert policy.learn_on_batch(make_batch(policy, 4))["schedule/lr"] == 0.1  # it is the run's
     torchpolicy.train([f"resume={part}", "total_steps=768"])
     assert same(weights(whole), weights(part))
 
@@ -90,7 +93,8 @@ def test_a_finished_run_that_is_made_longer_regains_its_rate_by_degrees(train):
     run = train(*SMALL, "total_steps=1280")
     torchpolicy.train([f"resume={run}", "total_steps=2560", "optimizer.lr=1e-6"])
     rates = dict(scalars(run)["schedule/lr"])
-    assert rates[1408] <= 1e-6 * 0.1 * 2 * 2 < 1e-6 * (1 - 1408 / 2560)
+    # Its last iteration had a tenth of the rate, and each that hardly moves the policy doubles it.
+    assert rates[1408] == pytest.approx(0.1e-6 * 2 * 2)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def test_awkward_minibatches_stay_finite(train, length, size, updates):
 
 
 def test_the_kl_stop_ends_the_epochs(train):
-    options = "loss=ppo", "optimizer.lr=0.01", "epochs=4", "minibatch_size=256"
+    options = "loss=ppo", "optimizer.lr=0.01", "epochs=4", "rollout_length=256"
+    options += ("loss.max_kl=null",)
     free, stopped = (result_of(train(*options, f"loss.target_kl={kl}")) for kl in (100, 1e-6))
     assert (free["updates"], stopped["updates"]) == (32, 1)
 

@@ -98,7 +98,7 @@ def test_a_resume_keeps_the_envs_buffers_and_knows_torchs_generator(train, capsy
 
 
 def test_nested_spaces_and_masks_learn_record_and_clone(train, capsys):
-    run = train(CARDS, "loss=ppo", "total_steps=4000", "epochs=4", "optimizer.lr=0.003")
+    run = train(CARDS, "loss=ppo", "total_steps=4000", "optimizer.lr=0.003")
     obs = {"card": [1, 2, 3], "x": np.zeros((3, 2))}
     actions = torchpolicy.load(run).compute_actions(obs, action_mask=np.ones((3, 4)))[0]
     assert actions["name"].tolist() == [1, 2, 3]

@@ -56,7 +56,7 @@ def test_losses_and_gradients_agree_with_sb3(loss, action):
     peer.train()
 
     overrides = f"loss={loss}", "loss.entropy_coeff=0.01", "loss.value_coeff=0.5", *RAW
-    overrides += (f"loss.normalize_advantages={loss == 'ppo'}",)
+    overrides += (f"loss.normalize_advantages={loss == 'ppo'}", "model.activation=tanh")
     policy = make_policy(*overrides, obs=env.observation_space, action=action)
     theirs = {our_name(name): p for name, p in peer.policy.named_parameters()}
     policy.model.load_state_dict(theirs)

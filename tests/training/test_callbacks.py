@@ -76,7 +76,7 @@ def test_a_run_with_a_curriculum_resumes_exactly(tmp_path, env):
 
 @pytest.mark.parametrize("options", [["loss=a3c"], ["loss=a2c", "env.replay_on_resume=false"]])
 def test_attributes_are_set_before_the_new_episodes_of_a_resume(train, options):
-    run = train(*options, *SMALL, *ENVS["sync"], MOVES)
+    run = train(*options, *SMALL, *ENVS["sync"], MOVES, "forgetting.observations=0")
     normalizer = torchpolicy.load(run).network.normalizers["obs"]
     torchpolicy.train([f"resume={run}", "total_steps=800", "callbacks=[]"])
     assert values(run, "episode/return")[-1] == 12

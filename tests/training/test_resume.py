@@ -124,6 +124,7 @@ def test_each_override_is_applied_or_refused_by_name(train):
         torchpolicy.train([f"resume={run}", "total_steps=100"])
 
     changes = "total_steps=400", "optimizer.lr=0.125", "schedule=constant", "loss.clip=0.5"
+    changes += ("loss.max_kl=null",)
     torchpolicy.train([f"resume={run}", *PPO, *changes])
     logged = scalars(run)
     assert (logged["schedule/lr"][-1], logged["schedule/clip"][-1]) == ((400, 0.125), (400, 0.5))

@@ -232,8 +232,8 @@ class TorchPolicy:
                 raise UserError(f"got {len(gradients)} gradients for {len(parameters)} variables.")
             arrays = _matching(dict(zip(parameters, gradients, strict=True)), parameters)
             flat = np.concatenate([array.ravel() for array in arrays.values()], dtype=np.float32)
-            norm = self.updater.apply(torch.from_numpy(flat), timestep)
-        rate = self.updater.rate(timestep, self.config.optimizer.lr)
+            norm = self.updater.apply(torch.from_numpy(flat), timestep, is_limited=False)
+        rate = self.config.learning_rate(timestep, self.config.optimizer.lr)
         return {"grad/global_norm": norm, "schedule/lr": rate}
 
     def learn_on_batch(self, batch: Mapping[str, Any], timestep: int = 0) -> Statistics:

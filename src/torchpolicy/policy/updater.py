@@ -93,7 +93,9 @@ class Updater:
     def rate(self, timestep: int, configured: float) -> float:
         return min(self._config.rate(timestep, configured), self.rate_limit * (configured or 1))
 
-    def apply(self, gradient: Tensor, timestep: int, lr: float | None = None) -> float:
+    def apply(
+        self, gradient: Tensor, timestep: int, lr: float | None = None, is_limited: bool = True
+    ) -> float:
         """Returns the norm, before clipping, of the gradient of the groups that are due. `lr`
         stands in for the configured rates and their schedule."""
         config, optimizer, update = self._config, self.optimizer, self.updates
@@ -115,7 +117,8 @@ class Updater:
                     for part in group.gradients:
                         part.mul_(limit / norm)
                 configured = config.optimizer.lr if own.lr is None else own.lr
-                options["lr"] = self.rate(timestep, configured) if lr is None else lr
+                rate = self.rate if is_limited else config.rate
+                options["lr"] = rate(timestep, configured) if lr is None else lr
             if not self._is_flat:  # a parameter that the loss never touched must not move
                 for name, parameter in group.parameters.items():
                     part = self._gradients[name]

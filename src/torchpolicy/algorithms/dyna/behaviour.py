@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchpolicy.algorithms.base import Setup
 from torchpolicy.algorithms.cloning.algorithm import Cloning
-from torchpolicy.config.composition import CONF
+from torchpolicy.config.composition import compose, hydra_context
 from torchpolicy.config.schema import Config
 from torchpolicy.config.validation import parse
 from torchpolicy.devices import moved
@@ -19,16 +19,17 @@ from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.runs.stateful import Stateful
 from torchpolicy.spaces.leaves import Arrays, Tensors
 
+_OF_BC = ["loss", "data", "epochs", "minibatch_size", "grad_clip", "optimizer"]
+
 
 def cloned(setup: Setup) -> Arrays:
     """The weights that `loss=bc` gives, with the run's model, seed and dataset."""
     own = setup.policy
-    defaults: Any = OmegaConf.to_container(OmegaConf.load(CONF / "loss/bc.yaml"))
-    adam: Any = OmegaConf.to_container(OmegaConf.load(CONF / "optimizer/adam.yaml"))
+    with hydra_context():
+        composed = compose(["loss=bc"])[0]
+    defaults: Any = OmegaConf.to_container(OmegaConf.masked_copy(composed, _OF_BC), resolve=True)
     values = {k: x for k, x in own.config.to_dict().items() if k in Config.model_fields}
-    values |= {k: defaults[k] for k in ("loss", "data", "epochs", "minibatch_size", "grad_clip")}
-    values |= {"optimizer": adam | defaults["optimizer"], "schedule": {"kind": "linear"}}
-    values |= {"hooks": None, "groups": {}}
+    values |= defaults | {"schedule": {"kind": "linear"}, "hooks": None, "groups": {}}
     values["data"]["source"] = own.config.settings.data_source
     config = parse(values | Cloning.complete(parse(values), own.spaces, setup.dataset))
     policy = TorchPolicy(own.spaces, config)
