@@ -19,7 +19,7 @@ env:
   num_envs: 8
 rollout_length: 16
 forgetting:  # the normalisers weigh the n-th step by n to this power, so that a wild start fades
-  observations: 3
+  observations: 0  # one step a rollout cannot keep up with inputs that shift
   returns: 15
 postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=my_module.step
 minibatch_size: null  # the whole rollout

@@ -76,7 +76,9 @@ LEARNING = {
     "pixels": (3, "experiment=ppo_pixels"),
 }
 # Past those tuned on.
-FIRST_SEEDS = {"dyna-pendulum": 5, "dyna-acrobot": 5, "thrifty-pendulum": 5}
+FIRST_SEEDS = dict.fromkeys(
+    ["dyna-pendulum", "dyna-acrobot", "thrifty-pendulum", "a2c-pendulum"], 5
+)
 # For each figure: its rows.
 CURVES = {
     "Hopper-v5": ["tuned-dyna-hopper", "tuned-hopper", "ppo-hopper", "a3c-hopper"],

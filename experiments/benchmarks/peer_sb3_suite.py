@@ -17,7 +17,11 @@ from sb3_contrib.common.maskable import evaluation as masked
 from stable_baselines3.common import evaluation
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize, VecTransposeImage, sync_envs_normalization
+from stable_baselines3.common.vec_env import (
+    VecNormalize,
+    VecTransposeImage,
+    sync_envs_normalization,
+)
 from workloads import SUITE
 
 

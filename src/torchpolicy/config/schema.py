@@ -157,8 +157,8 @@ class GroupConfig(Section):
 
 
 class Forgetting(Section):
-    observations: NonNegativeFloat = Field(0, le=1000)
-    returns: NonNegativeFloat = Field(0, le=1000)
+    observations: NonNegativeFloat = Field(default=0, le=1000)
+    returns: NonNegativeFloat = Field(default=0, le=1000)
 
 
 class FineTuneConfig(Section):

@@ -86,7 +86,9 @@ class PolicyObjective(Objective):
         super().__init__(network.model, nn.ModuleList([network, targets]) if targets else network)
         self._network, self._targets, self._config = network, targets, config
         self.calls_users_code = not is_built_in(config.loss)
-        self._needs_kl = any((config.loss.model_extra or {}).get(k) for k in ("max_kl", "target_kl"))
+        self._needs_kl = any(
+            (config.loss.model_extra or {}).get(k) for k in ("max_kl", "target_kl")
+        )
 
     @cached_property
     def _loss(self) -> tuple[Callable[..., Loss], Arguments]:
