@@ -17,7 +17,8 @@ ROOT = HERE.parents[1]
 CORES = os.cpu_count() or 1
 PIP = ["-m", "pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt"]
 UNEVALUATED = "eval.every=0", "eval.episodes=1"
-QUICK_PPO = "loss=ppo rollout_length=128 optimizer.lr=5e-4"
+QUICK_PPO = "loss=ppo rollout_length=128 minibatch_size=128 optimizer.lr=5e-4 loss.max_kl=null "
+QUICK_PPO += "model.init_log_std=0 forgetting.observations=0 forgetting.returns=0"
 
 
 def chosen(table: dict, only: list[str] | None) -> dict:

@@ -1,5 +1,5 @@
-"""SB3's defaults with `VecNormalize` on one row of the suite, in the peers' own environment.
-Prints JSON last.
+"""SB3's defaults, with `VecNormalize` and actions from -1 to 1, on one row of the suite, in the
+peers' own environment. Prints JSON last.
 
 Arguments: ppo|a2c ROW SEED EPISODES
 """
@@ -29,6 +29,11 @@ def make(env_id: str) -> gym.Env:
     env = gym.make(env_id)
     if hasattr(inner := env.unwrapped, "action_mask"):  # Taxi's, under the name that SB3 asks for
         inner.action_masks = lambda: inner.action_mask(inner.s).astype(bool)
+    space = env.action_space
+    if isinstance(space, gym.spaces.Box) and (space.low != -1).any():  # as SB3's manual advises
+        middle, radius = (space.high + space.low) / 2, (space.high - space.low) / 2
+        unit = gym.spaces.Box(-1, 1, space.shape)
+        return gym.wrappers.TransformAction(env, lambda action: middle + radius * action, unit)
     return env
 
 

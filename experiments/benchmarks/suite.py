@@ -1,21 +1,19 @@
 """Default settings on unlike envs, beside SB3's: the return, and the time to reach SB3's."""
 
 import argparse
-import json
 import math
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import mean, median
 
 import gymnasium as gym
 import numpy as np
-from launch import ROOT, chosen, evaluated, ours, peer, python_with, side_by_side
+from launch import chosen, evaluated, ours, peer, python_with, side_by_side
 from tables import header, row
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from workloads import HELD_OUT, SUITE, TUNED_ON
 
-KEPT = ROOT / "outputs/benchmarks/suite"  # SB3's results, which no change of ours affects
 LONG_EPISODES = "hopper", "halfcheetah", "bipedal", "walker"
 GOOD = 0.9  # of the way from random actions to SB3's final return
 
@@ -24,11 +22,9 @@ def _episodes(name: str) -> int:
     return 20 if name in LONG_EPISODES else 100
 
 
+@cache  # A2C and A3C have the same peer
 def of_sb3(loss: str, name: str, seed: int) -> dict:
-    if not (file := KEPT / f"{loss}-{name}-{seed}.json").exists():
-        KEPT.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(peer("sb3_suite", loss, name, seed, _episodes(name))))
-    return json.loads(file.read_text())
+    return peer("sb3_suite", loss, name, seed, _episodes(name))
 
 
 def of_ours(loss: str, name: str, seed: int) -> dict:

@@ -67,6 +67,12 @@ def test_a_rate_that_is_far_too_high_is_held_to_the_kl(train):
     assert 0.003 < late[0] < 0.015 and late[1] > 0.03
 
 
+@pytest.mark.parametrize("loss", ["loss=ppo epochs=1", "loss=a2c +loss.max_kl=0.025"])
+def test_so_is_an_iteration_of_one_step(train, loss):
+    options = "env.id=Pendulum-v1", "optimizer.lr=0.1", "schedule=constant", "total_steps=1"
+    assert scalars(train(*loss.split(), *options))["schedule/lr"][0][1] == pytest.approx(0.05)
+
+
 def unclipped(output, batch):
     return -(output.logp * batch["advantages"]).mean(), {}
 
@@ -141,3 +147,5 @@ def test_images_and_a_trained_policy_get_a_cautious_rate(train):
     assert config_of("loss=a2c", env=Frames).optimizer.lr == 3e-4
     second = config_of("loss=a2c", f"init_from={first}")
     assert (second.optimizer.lr, second.model.activation) == (3e-4, "tanh")
+    relu = train("loss=a2c", "env.id=Pendulum-v1")
+    assert config_of("experiment=ppo_pendulum", f"init_from={relu}").model.activation == "relu"

@@ -15,6 +15,7 @@ from torchpolicy.config.settings import Workload
 from torchpolicy.errors import UserError
 from torchpolicy.experience.advantages import Discounts
 from torchpolicy.experience.rollout import Rollout, RolloutSettings
+from torchpolicy.policy.learner import Gradient
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.seeding import Stream
 
@@ -81,6 +82,10 @@ def next_rate_limit(share: float, kl: float, max_kl: float) -> float:
     return max(share * change, LOWEST_RATE_LIMIT)
 
 
+def _kl_of(gradient: Gradient) -> float:
+    return gradient.statistics[gradient.tags.index("policy/kl")]
+
+
 class Minibatches:
     def __init__(self, algorithm: Algorithm, rollout: Rollout) -> None:
         policy, self._ranks = algorithm.policy, algorithm.setup.ranks
@@ -112,6 +117,8 @@ class Minibatches:
         kls: list[float] = []
         for _ in range(self._settings.epochs):
             is_whole = self._take_epoch(timestep, kls)
+            if limit is not None and len(kls) == self._settings.epochs == 1:  # none follows a step
+                kls.append(_kl_of(self._learner.gradient(timestep, self._rows[0], self._shares[0])))
             # The first is of no step: it comes from the normalisers' change, or from dropout.
             moved = fmean(kls[-len(self._rows) :]) - kls[0] if kls else 0
             if not is_whole or (limit is not None and moved > 2 * limit):
@@ -130,7 +137,7 @@ class Minibatches:
                 self._batch["advantage_moments"].copy_(shared[index])
             gradient = learner.gradient(timestep, rows, self._shares[index])
             if "policy/kl" in gradient.tags:
-                kls.append(gradient.statistics[gradient.tags.index("policy/kl")])
+                kls.append(_kl_of(gradient))
                 if limit is not None and len(kls) > 1 and kls[-1] > 1.5 * limit:
                     return False
             learner.apply_and_log(gradient, timestep)

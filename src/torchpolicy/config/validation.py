@@ -70,6 +70,10 @@ def _parsed[Parsed: BaseModel](
         raise unknown
     if missing:
         raise UserError(f"{key} is missing.\nAdd +{key}=VALUE.")
+    if first["type"] == "model_type":
+        raise UserError(
+            f"{key} is a section, not a value.\nSet one of its keys, as {key}.KEY=VALUE."
+        )
     reasons = [
         item["msg"].removeprefix("Value error, ").removeprefix("Input ")
         for item in errors

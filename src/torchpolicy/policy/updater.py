@@ -91,7 +91,8 @@ class Updater:
         return [*dict.fromkeys([frozenset[str](), *map(self.skipped, range(8))])]
 
     def rate(self, timestep: int, configured: float) -> float:
-        return min(self._config.rate(timestep, configured), self.rate_limit * (configured or 1))
+        scheduled = self._config.rate(timestep, configured)
+        return scheduled and min(scheduled, self.rate_limit * configured)
 
     def apply(
         self, gradient: Tensor, timestep: int, lr: float | None = None, is_limited: bool = True

@@ -18,7 +18,7 @@ def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool
     if start and "model.normalize_images" not in typed:  # the weights were trained for it
         values["model"]["normalize_images"] = parse(start["config"]).model.normalize_images
     is_same_kind = start and start["config"]["model"]["_target_"] == job.config.model.target
-    if start and is_same_kind and not typed & {"model.activation", "experiment"}:
+    if start and is_same_kind and "model.activation" not in typed:
         values["model"]["activation"] = parse(start["config"]).model.activation  # losses differ
     names_model = any(key.partition(".")[0] in ("model", "experiment") for key in typed)
     adopts = start is not None and transfer.adopts(job.config, parse(start["config"]))
