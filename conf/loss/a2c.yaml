@@ -11,7 +11,7 @@ loss:
   entropy_coeff: 0.005
   normalize_advantages: null  # null: only with continuous actions
 model_defaults:  # what model= starts from
-  activation: relu
+  activation: null  # null: relu; with continuous actions, tanh
 optimizer_defaults:  # and optimizer=
   betas: [0.5, 0.99]  # more momentum would overshoot, with one step a rollout
 workers: auto  # processes that divide the envs and each minibatch; auto: several where that pays

@@ -76,9 +76,8 @@ LEARNING = {
     "pixels": (3, "experiment=ppo_pixels"),
 }
 # Past those tuned on.
-FIRST_SEEDS = dict.fromkeys(
-    ["dyna-pendulum", "dyna-acrobot", "thrifty-pendulum", "a2c-pendulum"], 5
-)
+FIRST_SEEDS = dict.fromkeys(["dyna-pendulum", "dyna-acrobot", "thrifty-pendulum"], 5)
+FIRST_SEEDS["a2c-pendulum"] = 10
 # For each figure: its rows.
 CURVES = {
     "Hopper-v5": ["tuned-dyna-hopper", "tuned-hopper", "ppo-hopper", "a3c-hopper"],

@@ -147,5 +147,7 @@ def test_images_and_a_trained_policy_get_a_cautious_rate(train):
     assert config_of("loss=a2c", env=Frames).optimizer.lr == 3e-4
     second = config_of("loss=a2c", f"init_from={first}")
     assert (second.optimizer.lr, second.model.activation) == (3e-4, "tanh")
-    relu = train("loss=a2c", "env.id=Pendulum-v1")
+    assert config_of("loss=a2c").model.activation == "relu"
+    assert config_of("loss=a2c", "env.id=Pendulum-v1").model.activation == "tanh"
+    relu = train("loss=a2c", "env.id=Pendulum-v1", "model.activation=relu")
     assert config_of("experiment=ppo_pendulum", f"init_from={relu}").model.activation == "relu"

@@ -23,6 +23,8 @@ class PolicyGradient(Algorithm):
         size = sum(math.prod(leaf.shape) for leaf in env.actions.values() if leaf.is_box)
         if "loss.gamma" in nulls and size:
             values["loss"]["gamma"] = 0.99
+        if "model.activation" in nulls and size and not values["init_from"]:
+            model["activation"] = "tanh"  # with ReLU, the mean runs past a bound and stays there
         # A discrete policy that has solved its task would be unsettled by noise that is scaled up.
         if "loss.normalize_advantages" in nulls and "normalize_advantages" in values["loss"]:
             values["loss"]["normalize_advantages"] = size > 0
