@@ -69,8 +69,8 @@ def test_a_rate_that_is_far_too_high_is_held_to_the_kl(train):
 
 @pytest.mark.parametrize("loss", ["loss=ppo epochs=1", "loss=a2c +loss.max_kl=0.025"])
 def test_so_is_an_iteration_of_one_step(train, loss):
-    options = "env.id=Pendulum-v1", "optimizer.lr=0.1", "schedule=constant", "total_steps=1"
-    assert scalars(train(*loss.split(), *options))["schedule/lr"][0][1] == pytest.approx(0.05)
+    options = "env.id=Pendulum-v1", "optimizer.lr=1", "schedule=constant", "total_steps=1"
+    assert scalars(train(*loss.split(), *options))["schedule/lr"][0][1] == pytest.approx(0.5)
 
 
 def unclipped(output, batch):

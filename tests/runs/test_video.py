@@ -49,7 +49,7 @@ def test_a3c_films_the_trained_policy(train):
     def env():
         return TimeLimit(Screen(action_space=spaces.Box(-1, 1, (1,))), 5)
 
-    policy = torchpolicy.load(train("loss=a3c", "eval.video=true", "total_steps=2000", env=env))
+    policy = torchpolicy.load(train("loss=a3c", "eval.video=true", "total_steps=6000", env=env))
     expected = policy.compute_actions(np.ones((1, 2)))[0][0]
     assert expected > 0.1
     assert len(filmed) > 3
