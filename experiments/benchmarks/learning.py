@@ -76,8 +76,7 @@ LEARNING = {
     "pixels": (3, "experiment=ppo_pixels"),
 }
 # Past those tuned on.
-FIRST_SEEDS = dict.fromkeys(["dyna-pendulum", "dyna-acrobot", "thrifty-pendulum"], 5)
-FIRST_SEEDS["a2c-pendulum"] = 10
+FIRST_SEEDS = {"dyna-pendulum": 5, "dyna-acrobot": 5, "thrifty-pendulum": 5, "a2c-pendulum": 10}
 # For each figure: its rows.
 CURVES = {
     "Hopper-v5": ["tuned-dyna-hopper", "tuned-hopper", "ppo-hopper", "a3c-hopper"],

@@ -26,8 +26,12 @@ from torchpolicy.spaces.columns import matching
 from torchpolicy.spaces.leaves import Leaves, Tensors, as_tensors
 
 MAX_BYTES = 16 * 2**30
-_USUAL = {"optimizer.lr": 2e-3, "loss.gamma": 0.995, "loss.normalize_advantages": False}
-_USUAL |= {"model.activation": "relu"}
+_USUAL = {  # for nulls, until an algorithm has seen the env
+    "optimizer.lr": 2e-3,
+    "loss.gamma": 0.995,
+    "loss.normalize_advantages": False,
+    "model.activation": "relu",
+}
 ROLLOUTS_WANTED, SHORTEST, LONGEST, FEWEST_ROWS = 128, 32, 256, 256
 
 
