@@ -57,7 +57,7 @@ def always_wait(output, batch, **settings):
 
 
 own_run = torchpolicy.train(
-    {"loss": "a3c", "total_steps": 10_000, "optimizer.lr": 0.02, "eval.every": 0},
+    {"loss": "a3c", "total_steps": 20_000, "optimizer.lr": 0.02, "eval.every": 0},
     env=lambda: Battery(first_year),
     model=Linear,
     loss=always_wait,
