@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 from statistics import mean
 
-import gymnasium as gym
 import numpy as np
 from launch import QUICK_PPO, evaluated, measured, ours, peer, side_by_side
 from tables import header, over_seeds, rate, row, spread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from workloads import random_return
 
 THOROUGH = ("eval.every=0", "eval.episodes=50", "threads=1")
 # For each env: how many seeds to clone with, and how its expert is trained.
@@ -64,16 +64,6 @@ def demonstrations(folder: Path, overrides: str) -> tuple[float, str]:
     record = [sys.executable, "-m", "torchpolicy", "record", folder / "teacher"]
     measured([*record, "--dataset", "demo-v0"], MINARI_DATASETS_PATH=str(folder))
     return result["eval_return_mean"], f"data.source={folder / 'demo-v0'}"
-
-
-def random_return(env_id: str) -> float:
-    env = gym.wrappers.RecordEpisodeStatistics(gym.make(env_id))
-    env.action_space.seed(0)
-    for seed in range(20):
-        env.reset(seed=seed)
-        while not any(env.step(env.action_space.sample())[2:4]):
-            pass
-    return mean(env.return_queue)
 
 
 def cloning_returns(options: argparse.Namespace) -> None:

@@ -9,10 +9,10 @@ from itertools import product
 from pathlib import Path
 from statistics import mean
 
-from cloning import random_return
 from launch import CORES, chosen, evaluated, measured, ours, peer, side_by_side
 from learning import RUNS
 from tables import header, over_seeds, rate, row, spread
+from workloads import random_return
 
 LOGGED = {"plant": "worlds:Plant-v0", "hopper": "Hopper-v5", "halfcheetah": "HalfCheetah-v5"}
 OFFLINE = {

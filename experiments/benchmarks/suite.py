@@ -7,12 +7,13 @@ from functools import cache, partial
 from pathlib import Path
 from statistics import mean, median
 
-import gymnasium as gym
 import numpy as np
 from launch import chosen, evaluated, ours, peer, python_with, side_by_side
 from tables import header, row
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from workloads import HELD_OUT, SUITE, TUNED_ON
+from workloads import HELD_OUT, SUITE, TUNED_ON, random_return
+
+from torchpolicy.reports.statistics import interquartile_mean
 
 LONG_EPISODES = "hopper", "halfcheetah", "bipedal", "walker"
 GOOD = 0.9  # of the way from random actions to SB3's final return
@@ -38,26 +39,12 @@ def of_ours(loss: str, name: str, seed: int) -> dict:
     return result | {"curve": [(each.wall_time, each.value) for each in points], "return": final}
 
 
-def of_random_actions(name: str) -> float:
-    env = gym.wrappers.RecordEpisodeStatistics(gym.make(SUITE[name][0]))
-    env.action_space.seed(0)
-    for seed in range(_episodes(name)):
-        env.reset(seed=seed)
-        while not any(env.step(env.action_space.sample())[2:4]):
-            pass
-    return float(np.mean(env.return_queue))
-
-
 def _seconds_to(level: float, results: list[dict]) -> float:
     """From the start of the process to the first evaluation at that level: the median seed."""
     return median(
         next((at - each["began"] for at, value in each["curve"] if value >= level), math.inf)
         for each in results
     )
-
-
-def _interquartile_mean(values: list[float]) -> float:
-    return float(np.sort(np.repeat(values, 4))[len(values) : 3 * len(values)].mean())
 
 
 def _compare(loss: str, options: argparse.Namespace) -> None:
@@ -69,7 +56,7 @@ def _compare(loss: str, options: argparse.Namespace) -> None:
         for name in chosen(half, options.only):
             theirs = side_by_side(partial(of_sb3, their_loss, name), seeds)
             mine = side_by_side(partial(of_ours, loss, name), seeds, 1 + (loss == "a3c"))
-            floor = of_random_actions(name)
+            floor = random_return(SUITE[name][0], _episodes(name))
             sb3, own = (mean(each["return"] for each in side) for side in (theirs, mine))
             if sb3 > floor:
                 ratios.append((own - floor) / (sb3 - floor))
@@ -81,7 +68,8 @@ def _compare(loss: str, options: argparse.Namespace) -> None:
             returns = map(_figure, (floor, sb3, own))
             row(SUITE[name][0], f"{SUITE[name][1]:,}", *returns, each_seed, *verdict)
         if ratios:
-            row(f"{title}: interquartile mean", *[""] * 5, f"{_interquartile_mean(ratios):.2f}", "")
+            middle = interquartile_mean(np.array(ratios))
+            row(f"{title}: interquartile mean", *[""] * 5, f"{middle:.2f}", "")
 
 
 def _figure(value: float) -> str:

@@ -96,6 +96,16 @@ def microseconds_per_call(call: Callable[[], object]) -> float:
     return seconds / calls * 1e6
 
 
+def random_return(env_id: str, episodes: int = 20) -> float:
+    env = gym.wrappers.RecordEpisodeStatistics(gym.make(env_id))
+    env.action_space.seed(0)
+    for seed in range(episodes):
+        env.reset(seed=seed)
+        while not any(env.step(env.action_space.sample())[2:4]):
+            pass
+    return float(np.mean(env.return_queue))
+
+
 def dict_cartpole() -> gym.Env:
     def split(obs: np.ndarray) -> dict:
         return {"cart": obs[:2], "pole": obs[2:], "side": np.int64(obs[0] > 0)}

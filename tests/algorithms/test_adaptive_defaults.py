@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchpolicy
-from torchpolicy.algorithms.minibatches import next_rate_limit
+from torchpolicy.algorithms.kl_limit import next_rate_limit
 from torchpolicy.spaces.normalizer import Normalizer
 
 SMALL = "loss=ppo", "rollout_length=16", "minibatch_size=32", "epochs=3", "log_every=128"

@@ -1,7 +1,6 @@
 """Epochs over a rollout."""
 
 import math
-from statistics import fmean
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -10,6 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from torchpolicy.algorithms.base import Algorithm
+from torchpolicy.algorithms.kl_limit import movement, next_rate_limit
 from torchpolicy.config.schema import Config
 from torchpolicy.config.settings import Workload
 from torchpolicy.errors import UserError
@@ -18,8 +18,6 @@ from torchpolicy.experience.rollout import Rollout, RolloutSettings
 from torchpolicy.policy.learner import Gradient
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.seeding import Stream
-
-LOWEST_RATE_LIMIT = 0.01
 
 
 class EpochLoss(Discounts):
@@ -75,13 +73,6 @@ def near_equal_parts(units: np.ndarray, rows_at_most: int) -> list[np.ndarray]:
     return np.array_split(units, count) if count > 1 else [units]
 
 
-def next_rate_limit(share: float, kl: float, max_kl: float) -> float:
-    """After an iteration at that `share` of the configured rate. The KL grows with the square of a
-    step, and a noisy estimate of it moves the rate less."""
-    change = 2 if kl < max_kl / 16 else min(max(math.sqrt(max_kl / kl), 0.5), 1.25)
-    return max(share * change, LOWEST_RATE_LIMIT)
-
-
 def _kl_of(gradient: Gradient) -> float:
     return gradient.statistics[gradient.tags.index("policy/kl")]
 
@@ -112,18 +103,18 @@ class Minibatches:
 
     def learn(self, timestep: int) -> None:
         limit, updater = self._settings.loss.max_kl, self._learner.updater
-        if limit is None:  # a resume may have removed it
-            updater.rate_limit = math.inf
+        if limit is None:
+            updater.rate_limit = math.inf  # a resume may have removed it
         kls: list[float] = []
         for _ in range(self._settings.epochs):
-            is_whole = self._take_epoch(timestep, kls)
-            if limit is not None and len(kls) == self._settings.epochs == 1:  # none follows a step
-                kls.append(_kl_of(self._learner.gradient(timestep, self._rows[0], self._shares[0])))
-            # The first is of no step: it comes from the normalisers' change, or from dropout.
-            moved = fmean(kls[-len(self._rows) :]) - kls[0] if kls else 0
-            if not is_whole or (limit is not None and moved > 2 * limit):
+            if not self._take_epoch(timestep, kls):
+                break
+            if limit is not None and movement(kls, len(self._rows)) > 2 * limit:
                 break
         if limit is not None:
+            if len(kls) == 1:  # none has followed a step
+                kls.append(_kl_of(self._learner.gradient(timestep, self._rows[0], self._shares[0])))
+            moved = movement(kls, len(self._rows))
             updater.rate_limit = next_rate_limit(updater.rate(timestep, 1.0), moved, limit)
 
     def _take_epoch(self, timestep: int, kls: list[float]) -> bool:

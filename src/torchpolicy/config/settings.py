@@ -81,17 +81,23 @@ class Settings(Section):
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
         """Replaces the nulls in a config's `values` that stand for a share of the run."""
-        if values["model"].get("init_log_std", 0) is None:
-            values["model"]["init_log_std"] = 0.0
-        if values["exploration"].get("epsilon", 0) is None:
-            first = 1 if values.get("init_from") is None else 0.1  # its policy is worth following
-            values["exploration"]["epsilon"] = [[0, first], [max(total_steps // 5, 1), 0.02]]
+        first = 1 if values.get("init_from") is None else 0.1  # its policy is worth following
+        epsilon = [[0, first], [max(total_steps // 5, 1), 0.02]]
+        fill_nulls(values, {"model.init_log_std": 0.0, "exploration.epsilon": epsilon})
 
     def check(self, config: "Config") -> None:
         """Refuses values that do not fit together."""
 
     def workload(self, config: "Config") -> Workload:
         return Workload()
+
+
+def fill_nulls(values: dict[str, Any], defaults: dict[str, Any]) -> None:
+    """Each key of `defaults` is SECTION.NAME. One that `values` lacks is not added."""
+    for key, default in defaults.items():
+        section, name = key.split(".")
+        if isinstance(values.get(section), dict) and values[section].get(name, 0) is None:
+            values[section][name] = default
 
 
 def algorithm_named(name: object) -> Any:

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from torchpolicy.config.arguments import function_of
 from torchpolicy.config.schema import Config, Forgetting, NamedTarget
-from torchpolicy.config.settings import Settings, Workload
+from torchpolicy.config.settings import Settings, Workload, fill_nulls
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.errors import UserError
 from torchpolicy.experience.actor import Wiring
@@ -47,10 +47,7 @@ class RolloutSettings(Settings):
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
         super().fill(values, total_steps)
-        for key, usual in _USUAL.items():
-            section, name = key.split(".")
-            if values[section].get(name, 0) is None:
-                values[section][name] = usual
+        fill_nulls(values, _USUAL)
         if values.get("rollout_length", 0) is None:
             envs, sequence = values["env"].get("num_envs"), values["model"].get("sequence_length")
             values["rollout_length"] = _length_for(total_steps, _count(envs), _count(sequence))

@@ -13,16 +13,16 @@ from filelock import FileLock
 from torch import Tensor, fx
 
 from torchpolicy.fastpath import libraries
+from torchpolicy.fastpath.fusions import make_fusible
 from torchpolicy.fastpath.tracing import Trace
 
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
 
-# For so few rows and multiplications, a plain loop ends before BLAS has been dispatched to.
-FEW_ROWS, SMALL_PRODUCT = 16, 70_000
 _OPTIONS = {
     "cpp_wrapper": True,  # the calls between kernels are C++ too
     "cpp.use_decompose_tanh": True,  # through exp: four times as fast, and within 2e-7
+    "cpp.enable_floating_point_contract_flag": "fast",  # a * b + c is one instruction
     "cpp.vec_isa_ok": True,  # skips ten seconds of trial builds; a failure falls back anyway
     "cpp_cache_precompile_headers": False,  # they repay their cost only after many graphs
     "compile_threads": 1,  # no pool of helper processes
@@ -36,7 +36,7 @@ def build(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
     """A function that runs the graph and leaves its results in `outputs`."""
     graph, arguments = copy.deepcopy(trace.graph.graph), [*trace.arguments, *outputs]
     _write_outputs_in_place(graph)
-    _inline_small_products(graph)
+    make_fusible(graph)
     for node in graph.nodes:
         node.meta.clear()  # or Inductor would go by these rather than by the real arguments
     module = fx.GraphModule(trace.graph, graph)
@@ -114,15 +114,3 @@ def _write_outputs_in_place(graph: fx.Graph) -> None:
         with graph.inserting_before(output):
             graph.call_function(aten.copy_.default, (target, result))
     output.args = ([],)
-
-
-def _inline_small_products(graph: fx.Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=aten.addmm.default):
-        rows, weight = (argument.meta["val"] for argument in node.args[1:])
-        small = len(rows) <= FEW_ROWS and len(rows) * weight.numel() <= SMALL_PRODUCT
-        if small and not node.kwargs:
-            node.target = _addmm
-
-
-def _addmm(bias: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
-    return bias + (rows.unsqueeze(1) * weight.t()).sum(-1)

@@ -1,5 +1,6 @@
 """The fast path for callers who bring new arrays each time, and may change the module between."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Sized
 from dataclasses import dataclass
@@ -25,13 +26,17 @@ class _Seen:
 
 
 class Repeated:
-    """A shape that keeps coming gets a `Program`, whose results are those of the calls before."""
+    """A shape that keeps coming gets a `Program`. Its results are those of the calls before, to the
+    last bit, unless it has more than `exact_rows` rows."""
 
     MAX_SHAPES = 8
     CALLS_BEFORE_TRACING = 100  # a few calls should not pay the second that tracing takes
 
-    def __init__(self, function: Function, module: nn.Module, mode: Mode) -> None:
+    def __init__(
+        self, function: Function, module: nn.Module, mode: Mode, exact_rows: float = math.inf
+    ) -> None:
         self._function, self._module, self._mode = function, module, mode
+        self._exact_rows = exact_rows
         self._patience = 0 if mode == Mode.COMPILE else self.CALLS_BEFORE_TRACING
         self._seen: OrderedDict[object, _Seen] = OrderedDict()
         self._layout = _Layout(module)
@@ -50,7 +55,8 @@ class Repeated:
             seen.calls += 1
             if seen.calls <= self._patience or self._mode == Mode.EAGER:
                 return _copies(self._function(inputs))
-            seen.program = Program(self._function, self._module, inputs, self._mode, exact=True)
+            exact = len(next(iter(arrays.values()))) <= self._exact_rows
+            seen.program = Program(self._function, self._module, inputs, self._mode, exact)
             seen.arrays = [tensor.numpy() for tensor in inputs.values()]
             if all(tensor.device == CPU for tensor in seen.program.outputs.values()):
                 seen.outputs = {name: x.numpy() for name, x in seen.program.outputs.items()}

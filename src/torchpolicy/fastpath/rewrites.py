@@ -19,6 +19,7 @@ _HAS_WIDE_KERNELS = (
 )
 LARGE_PRODUCT = 4_000_000  # multiplications
 FEW_COLUMNS, FEW_MEMBERS = 16, 10
+MANY_TANHS = 8192
 
 
 def _product(*operands: Tensor, replayed: bool, **scales: float) -> Any:
@@ -76,10 +77,17 @@ def _across(combine: Callable[[Tensor, Tensor], Tensor], tensor: Tensor) -> Tens
     return torch.stack([reduce(combine, tensor.unbind(-1))] * tensor.shape[-1], -1)
 
 
+def _tanh(values: Tensor) -> Any:
+    """Within 2e-7. Without AVX-512, both torch's own and NumPy's take twice as long."""
+    if not (values.is_cpu and values.dtype == torch.float32 and values.numel() >= MANY_TANHS):
+        return NotImplemented
+    return (values + values).sigmoid_().mul_(2).sub_(1)
+
+
 def rewrites(replayed: bool) -> Rewrites:
     products = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default
     return {
         **dict.fromkeys(products, partial(_product, replayed=replayed)),
         aten._log_softmax.default: _log_softmax,
         aten._log_softmax_backward_data.default: _log_softmax_backward,
-    }
+    } | ({aten.tanh.default: _tanh} if replayed and not _HAS_WIDE_KERNELS else {})

@@ -42,7 +42,7 @@ def ppo(
     surrogate, bound = ratio * advantages, clipped * advantages
     policy_loss = -torch.where(bound < surrogate, bound, surrogate).mean()
     total, stats = _with_critic_and_entropy(policy_loss, output, batch, value_coeff, entropy_coeff)
-    stats["policy/kl"] = (ratio - 1 - log_ratio).mean()
+    stats["policy/kl"] = _kl(ratio, log_ratio)
     stats["policy/clip_fraction"] = (clipped != ratio).float().mean()
     return total, stats
 
@@ -50,7 +50,11 @@ def ppo(
 def kl_from_actor(output: Output, batch: Batch) -> Tensor:
     """An estimate of how far the policy has moved since it took the batch's actions."""
     log_ratio = _log_ratio(output, batch)
-    return (log_ratio.exp() - 1 - log_ratio).mean()
+    return _kl(log_ratio.exp(), log_ratio)
+
+
+def _kl(ratio: Tensor, log_ratio: Tensor) -> Tensor:
+    return (ratio - 1 - log_ratio).mean()
 
 
 def _log_ratio(output: Output, batch: Batch) -> Tensor:

@@ -107,7 +107,7 @@ class TorchPolicy:
         self.targets = nn.ModuleDict({k: x.module for k, x in self.updater.targets.items()})
         self.objective = PolicyObjective(self.network, self.targets, config)
         self.learner = Learner(self.objective, self.updater, modes.learning_on_batches)
-        self._act = Repeated(self.network.act, self.network, modes.acting)
+        self._act = Repeated(self.network.act, self.network, modes.acting, exact_rows=1000)
 
     @property
     def device(self) -> torch.device:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torchpolicy.config.schema import GroupConfig, OptimizerConfig
 from torchpolicy.config.targets import check_arguments, locate
 from torchpolicy.errors import DivergedError, UserError
 from torchpolicy.policy.groups import Target, split_into_groups
+from torchpolicy.policy.optimizers import is_fused_adam, step_fused_adam, unwrapped
 
 # These treat every number alike, so one flat tensor gives the same result as many small ones.
 _ELEMENTWISE = (optim.Adam, optim.AdamW, optim.RMSprop, optim.SGD)
@@ -153,7 +154,7 @@ class Updater:
         if kind in (optim.Adam, optim.AdamW) and "foreach" not in options:
             options.setdefault("fused", True)
         is_elementwise = kind in _ELEMENTWISE
-        kind = _unwrapped(kind) if is_elementwise else kind
+        kind = unwrapped(kind) if is_elementwise else kind
 
         def build(tensors: list[Any]) -> optim.Optimizer:
             extras = [_as_arguments(group.config.model_extra or {}) for group in groups]
@@ -190,6 +191,8 @@ class Updater:
     @cached_property
     def _step(self) -> Callable[[], object]:
         optimizer = self.optimizer
+        if self._is_flat and is_fused_adam(optimizer):
+            return partial(step_fused_adam, optimizer)
         if self._is_flat:
             return partial(inspect.unwrap(type(optimizer).step), optimizer)
         return torch.no_grad()(optimizer.step)
@@ -247,11 +250,3 @@ class Updater:
 
 def _as_arguments(options: dict[str, Any]) -> dict[str, Any]:
     return {name: tuple(x) if isinstance(x, list) else x for name, x in options.items()}
-
-
-@cache
-def _unwrapped(kind: Any) -> Any:
-    """Without the wrappers for the compiler and the profiler. They cost as much as a step, and
-    import all of the compiler."""
-    names = "add_param_group", "state_dict", "load_state_dict", "step"
-    return type(kind.__name__, (kind,), {x: inspect.unwrap(getattr(kind, x)) for x in names})

@@ -15,39 +15,47 @@ from torchpolicy.training import transfer
 def adapt_to_start(job: Job, start: dict[str, Any] | None, env_from_python: bool) -> Config:
     """RL from a clone fine-tunes it, by default with the clone's env and model."""
     values, typed = job.config.to_dict(), {key_of(override) for override in job.overrides}
-    if start and "model.normalize_images" not in typed:  # the weights were trained for it
-        values["model"]["normalize_images"] = parse(start["config"]).model.normalize_images
-    is_same_kind = start and start["config"]["model"]["_target_"] == job.config.model.target
-    if start and is_same_kind and "model.activation" not in typed:
-        values["model"]["activation"] = parse(start["config"]).model.activation  # losses differ
+    if start is None:
+        _refuse_fine_tuning(typed)
+        return parse(values | {"fine_tune": None})
+    earlier = parse(start["config"])
+    kept = ["normalize_images"]  # the weights were trained for these, and losses' defaults differ
+    if earlier.model.target == job.config.model.target:
+        kept += ["activation"]
+    values["model"] |= {k: getattr(earlier.model, k) for k in kept if f"model.{k}" not in typed}
     names_model = any(key.partition(".")[0] in ("model", "experiment") for key in typed)
-    adopts = start is not None and transfer.adopts(job.config, parse(start["config"]))
-    clone = parse(start["config"]) if start and (adopts or not start["has_critic"]) else None
-    if start is None or clone is None or not job.config.traits.trains_critic:
-        if keys := sorted(key for key in typed if key.startswith("fine_tune.")):
-            raise UserError(
-                f"{keys[0]} has no effect unless init_from is a clone or an offline run. Remove it."
-            )
+    adopts = transfer.adopts(job.config, earlier)
+    if (start["has_critic"] and not adopts) or not job.config.traits.trains_critic:
+        _refuse_fine_tuning(typed)
         follows = job.config.traits.values_actions or job.config.settings.data_expert is not None
-        if start and (adopts or (follows and not names_model)):
+        if adopts or (follows and not names_model):
             values["model"] = _starting_model(start, job, values["model"], typed, adopts)
         needs_one = not (job.config.traits.trains_critic or job.config.env.id or env_from_python)
-        if start and follows and needs_one and start["config"]["env"]["id"]:
-            values["env"] = _starting_env(parse(start["config"]), job, typed)
+        if follows and needs_one and earlier.env.id:
+            values["env"] = _starting_env(earlier, job, typed)
         return parse(values | {"fine_tune": None})
-    names_env = bool(typed & {"env", "env.id", "experiment"}) and job.config.env.id != clone.env.id
+    names_env = (
+        bool(typed & {"env", "env.id", "experiment"}) and job.config.env.id != earlier.env.id
+    )
     if not (env_from_python or names_env):
-        if clone.env.id is None:
+        if earlier.env.id is None:
             raise UserError("the policy of init_from names no env.\nAdd env.id=ID.")
-        values["env"] = _starting_env(clone, job, typed)
+        values["env"] = _starting_env(earlier, job, typed)
     if not names_model or adopts:
         values["model"] = _starting_model(start, job, values["model"], typed, adopts)
     if settings := values["fine_tune"]:
         if settings["critic_steps"] is None:
             settings["critic_steps"] = min(job.config.total_steps // 10, 10_000)
         job.config.algorithm.fine_tune(values, typed)
-    job.config.algorithm.go_on_from(values, job.nulls, clone)
+    job.config.algorithm.go_on_from(values, job.nulls, earlier)
     return parse(values)
+
+
+def _refuse_fine_tuning(typed: set[str]) -> None:
+    if keys := sorted(key for key in typed if key.startswith("fine_tune.")):
+        raise UserError(
+            f"{keys[0]} has no effect unless init_from is a clone or an offline run. Remove it."
+        )
 
 
 def _starting_env(start: Config, job: Job, typed: set[str]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from torchpolicy.config.schema import (
     Section,
     Width,
 )
-from torchpolicy.config.settings import Settings, Workload
+from torchpolicy.config.settings import Settings, Workload, fill_nulls
 from torchpolicy.config.targets import locate
 from torchpolicy.data.settings import DataSource
 from torchpolicy.errors import UserError
@@ -161,10 +161,8 @@ class DynaSettings(ModelSettings, EpochSettings):
             values["loss"]["algorithm"], values["total_steps"] = "dyna_offline", 1
         low, high = ROUND_LENGTHS
         every = min(max(total_steps // FEWEST_ROUNDS, low), high)
-        for key, pair in (NULLS | {"dynamics.every": (every, high)}).items():
-            section, name = key.split(".")
-            if isinstance(values.get(section), dict) and values[section].get(name, 0) is None:
-                values[section][name] = pair[is_offline]
+        pairs = NULLS | {"dynamics.every": (every, high)}
+        fill_nulls(values, {key: pair[is_offline] for key, pair in pairs.items()})
         super().fill(values, total_steps)
 
     def check(self, config: Config) -> None:
