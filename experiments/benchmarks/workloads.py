@@ -71,6 +71,7 @@ TUNED_ON = {
     "pendulum": ("Pendulum-v1", 100_000),
     "taxi": ("Taxi-v4", 100_000),
     "rooms": ("worlds:Rooms-v0", 50_000),
+    "seek": ("workloads:Seek-v0", 15_000),
     "inventory": ("businesses:Inventory-v0", 150_000),
     "lander": ("LunarLander-v3", 150_000),
     "hopper": ("Hopper-v5", 150_000),
@@ -166,6 +167,29 @@ class Catch(gym.Env):
         return self._screen(), float(ends and self._paddle == self._column), ends, False, {}
 
 
+class Seek(gym.Env):
+    """Walks a red square to a green one, on a grey screen of 40x40 pixels. Arriving pays 1."""
+
+    observation_space = gym.spaces.Box(0, 255, (40, 40, 3), np.uint8)
+    action_space = gym.spaces.Discrete(4)
+
+    def _screen(self):
+        cells = np.full((5, 5, 3), 60, np.uint8)
+        cells[*self._goal, 1] = cells[*self._place, 0] = 255
+        return cells.repeat(8, 0).repeat(8, 1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        cells = self.np_random.choice(25, 2, replace=False)
+        self._place, self._goal = np.transpose(np.divmod(cells, 5))
+        return self._screen(), {}
+
+    def step(self, action):
+        self._place = (self._place + ((0, 1), (1, 0), (0, -1), (-1, 0))[action]).clip(0, 4)
+        arrives = bool((self._place == self._goal).all())
+        return self._screen(), float(arrives), arrives, False, {}
+
+
 class Bits(gym.Env):
     """Flip one of 20 bits a step until they equal the goal (Andrychowicz et al. 2017). That pays 1,
     so the mean return is the rate of success."""
@@ -207,6 +231,7 @@ def maze() -> gym.Env:
 
 
 gym.register("Catch-v0", Catch)
+gym.register("Seek-v0", Seek, max_episode_steps=12)
 gym.register("Bits-v0", Bits, max_episode_steps=20)
 gym.register("Breakout-v0", breakout, max_episode_steps=10_000)
 gym.register("Maze-v0", maze)

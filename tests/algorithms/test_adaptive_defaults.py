@@ -5,12 +5,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import configure, make_batch, prepared, same, scalars, weights
+from helpers import VECTOR, configure, make_batch, make_policy, prepared, same, scalars, weights
 from hypothesis import given
 from hypothesis import strategies as st
 
 import torchpolicy
 from torchpolicy.algorithms.kl_limit import next_rate_limit
+from torchpolicy.spaces.actions import ActionDistribution
+from torchpolicy.spaces.distributions import Gaussian
 from torchpolicy.spaces.normalizer import Normalizer
 
 SMALL = "loss=ppo", "rollout_length=16", "minibatch_size=32", "epochs=3", "log_every=128"
@@ -138,6 +140,57 @@ def test_defaults_follow_the_actions_unless_they_are_given(overrides, expected):
     assert (loss["gamma"], loss["normalize_advantages"], config.model.init_log_std) == expected
 
 
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("loss=a2c total_steps=199999", ("tanh", 0, None)),
+        ("loss=a3c total_steps=200000", ("relu", 15, None)),
+        ("loss=a2c total_steps=1000 model.activation=elu forgetting.returns=2", ("elu", 2, None)),
+        ("loss=a3c env.id=Pendulum-v1", ("tanh", 15, 0.02)),
+        ("loss=a2c env.id=Pendulum-v1 loss.bounds_coeff=0", ("tanh", 15, 0)),
+        ("loss=ppo total_steps=1000", ("tanh", 15, None)),
+    ],
+)
+def test_actor_critic_defaults_follow_the_length_of_the_run(overrides, expected):
+    config = prepared(*overrides.split()).config
+    found = config.model.activation, config.settings.forgetting.returns
+    assert (*found, config.loss.options.get("bounds_coeff")) == expected
+
+
+def with_the_usual_keys(output, batch, *, value_coeff, entropy_coeff, normalize_advantages):
+    return unclipped(output, batch)
+
+
+def test_a_loss_in_a_file_need_not_take_the_bounds_coefficient(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("toys.usual", with_the_usual_keys, raising=False)
+    (tmp_path / "loss").mkdir()
+    text = "# @package _global_\ndefaults: [a2c, _self_]\nloss:\n  _target_: toys.usual\n"
+    (tmp_path / "loss/own.yaml").write_text(text)
+    run = train("loss=own", "env.id=Pendulum-v1", config_dir=tmp_path)
+    assert "loss/bounds" not in scalars(run) and "loss/total" in scalars(run)
+
+
+def test_only_a_mean_beyond_a_real_bound_overshoots():
+    low, high = np.float32([0, -np.inf, 0]), np.float32([10, np.inf, np.inf])
+    space = spaces.Dict(move=spaces.Box(low, high), tool=spaces.Discrete(2))
+    outputs = torch.tensor([[0.9, 50, 50, 9, 9], [3, -50, 0, 9, 9], [-1.5, 0, -2, 9, 9]])
+    assert ActionDistribution(space, Gaussian).overshoot(outputs).tolist() == [0, 4, 4.25]
+    assert ActionDistribution(space["tool"], Gaussian).overshoot(outputs[:, 3:]) is None
+
+
+def test_a_mean_far_beyond_its_bound_is_drawn_back():
+    def gradient(coefficient):
+        policy = make_policy("loss=a2c", f"loss.bounds_coeff={coefficient}", action=VECTOR)
+        policy.model.actor[-1].weight.detach().zero_()
+        policy.model.actor[-1].bias.detach().copy_(torch.tensor([5, 0.5, -2]))
+        batch = make_batch(policy, 4) | {"advantages": np.zeros(4)}
+        names = policy.model.trainable_variables(as_dict=True)
+        return dict(zip(names, policy.compute_gradients(batch)[0], strict=True))["actor.4.bias"]
+
+    assert gradient(0.1).tolist() == pytest.approx([0.8, 0, -0.2])
+    assert not gradient(0).any()
+
+
 def test_images_and_a_trained_policy_get_a_cautious_rate(train):
     def config_of(*overrides, env=None):
         return torchpolicy.load(train(*overrides, env=env)).config
@@ -147,7 +200,5 @@ def test_images_and_a_trained_policy_get_a_cautious_rate(train):
     assert config_of("loss=a2c", env=Frames).optimizer.lr == 3e-4
     second = config_of("loss=a2c", f"init_from={first}")
     assert (second.optimizer.lr, second.model.activation) == (3e-4, "tanh")
-    assert config_of("loss=a2c").model.activation == "relu"
-    assert config_of("loss=a2c", "env.id=Pendulum-v1").model.activation == "tanh"
     relu = train("loss=a2c", "env.id=Pendulum-v1", "model.activation=relu")
     assert config_of("experiment=ppo_pendulum", f"init_from={relu}").model.activation == "relu"

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from torchpolicy.fastpath import Mode, Program, rewrites
+from torchpolicy.fastpath.fusions import rational_tanh
 
 ODD = [0.0, -0.0, 0.5, 1.5, -2.5, 7.0, 1e30, -1e-30, torch.inf, -torch.inf, torch.nan]
 
@@ -73,3 +74,12 @@ def test_large_products_and_shared_memory_change_no_result(activation, mode, mon
         program.inputs["x"].normal_()
         program.run()
         torch.testing.assert_close(program.outputs, gradients(program.inputs))
+
+
+@pytest.mark.parametrize("tanh", [rational_tanh, rewrites._tanh])
+def test_each_quick_tanh_is_within_rounding_and_within_one(tanh):
+    values = torch.cat([torch.linspace(-12, 12, 200_001), torch.tensor([-torch.inf, 1e30, 0])])
+    result = tanh(values)
+    torch.testing.assert_close(result.double(), values.double().tanh(), atol=4e-7, rtol=0)
+    assert result[-3:].tolist() == [-1, 1, 0] and result.abs().max() == 1
+    assert tanh(values * torch.nan).isnan().all()

@@ -11,6 +11,7 @@ from torchpolicy.spaces.observations import is_image
 
 CAUTIOUS_RATE = 3e-4  # a higher one can kill a CNN's units, or undo what a policy has learned
 LEAST_FIRST_STD = 0.35
+SHORT_RUN = 200_000  # steps
 
 
 class PolicyGradient(Algorithm):
@@ -23,8 +24,16 @@ class PolicyGradient(Algorithm):
         size = sum(math.prod(leaf.shape) for leaf in env.actions.values() if leaf.is_box)
         if "loss.gamma" in nulls and size:
             values["loss"]["gamma"] = 0.99
-        if "model.activation" in nulls and size and not values["init_from"]:
-            model["activation"] = "tanh"  # with ReLU, the mean runs past a bound and stays there
+        # ReLU ends higher with discrete actions. But under a cost for each step, it and a scale
+        # that forgets both take far longer to explore.
+        is_short = not size and values["total_steps"] < SHORT_RUN
+        if "model.activation" in nulls and (size or is_short) and not values["init_from"]:
+            model["activation"] = "tanh"
+        if "forgetting.returns" in nulls and is_short:
+            values["forgetting"]["returns"] = 0
+        is_ours = values["loss"]["_target_"] == "torchpolicy.losses.actor_critic"
+        if "loss.bounds_coeff" in nulls and size and is_ours:
+            values["loss"]["bounds_coeff"] = 0.02
         # A discrete policy that has solved its task would be unsettled by noise that is scaled up.
         if "loss.normalize_advantages" in nulls and "normalize_advantages" in values["loss"]:
             values["loss"]["normalize_advantages"] = size > 0

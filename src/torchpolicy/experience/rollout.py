@@ -31,6 +31,7 @@ _USUAL = {  # for nulls, until an algorithm has seen the env
     "loss.gamma": 0.995,
     "loss.normalize_advantages": False,
     "model.activation": "relu",
+    "forgetting.returns": 15,
 }
 ROLLOUTS_WANTED, SHORTEST, LONGEST, FEWEST_ROWS = 128, 32, 256, 256
 
@@ -48,6 +49,8 @@ class RolloutSettings(Settings):
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
         super().fill(values, total_steps)
         fill_nulls(values, _USUAL)
+        if values["loss"].get("bounds_coeff", 0) is None:  # a user's loss may not take it
+            del values["loss"]["bounds_coeff"]
         if values.get("rollout_length", 0) is None:
             envs, sequence = values["env"].get("num_envs"), values["model"].get("sequence_length")
             values["rollout_length"] = _length_for(total_steps, _count(envs), _count(sequence))

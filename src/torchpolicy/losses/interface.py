@@ -22,6 +22,7 @@ class Output:
     entropy: Tensor
     value: Tensor
     logits: Tensor  # the model's outputs after masking, [B, num_outputs]
+    overshoot: Tensor | None = None  # squared, of the mean action beyond its bounds
 
 
 def needs[Function: Callable[..., Any]](*columns: str) -> Callable[[Function], Function]:

@@ -17,11 +17,17 @@ def actor_critic(
     value_coeff: Tensor,
     entropy_coeff: Tensor,
     normalize_advantages: bool,
+    bounds_coeff: Tensor | float = 0.0,
 ) -> Loss:
     """The loss of A3C and A2C (Mnih et al. 2016)."""
     advantages = standardize(batch["advantages"]) if normalize_advantages else batch["advantages"]
     policy_loss = -(output.logp * advantages).mean()
-    return _with_critic_and_entropy(policy_loss, output, batch, value_coeff, entropy_coeff)
+    total, stats = _with_critic_and_entropy(policy_loss, output, batch, value_coeff, entropy_coeff)
+    # Far beyond a bound, every sample is clipped alike, and nothing else would bring a mean back.
+    if (overshoot := output.overshoot) is not None:
+        stats["loss/bounds"] = overshoot.mean()
+        total = total + bounds_coeff * stats["loss/bounds"]
+    return total, stats
 
 
 def ppo(

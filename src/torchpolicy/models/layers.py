@@ -71,4 +71,5 @@ def cnn(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
         channels = filters
         height, width = ((side + 2 * padding - kernel) // stride + 1 for side in (height, width))
     dense = orthogonal(nn.Linear(channels * height * width, size))
-    return nn.Sequential(*layers, nn.Flatten(), dense, nn.ReLU()), size
+    layers.insert(-1, nn.Flatten())  # so that the last ReLU and its gradient have one layout
+    return nn.Sequential(*layers, dense, nn.ReLU()), size

@@ -112,6 +112,10 @@ class NetworkOutput(Output):
         return self._network.distribution.entropy(self._heads[0])
 
     @cached_property
+    def overshoot(self) -> Tensor | None:  # type: ignore[override]
+        return self._network.distribution.overshoot(self._heads[0])
+
+    @cached_property
     def next(self) -> "NetworkOutput":
         """The same at the next observation, which has no `logp` or `action`."""
         if "episode_start" in self._network.env_inputs:

@@ -91,6 +91,11 @@ class ActionDistribution(nn.Module):
     def entropy(self, outputs: Tensor) -> Tensor:
         return reduce(torch.add, (part.entropy(share) for _, part, share in self._split(outputs)))
 
+    def overshoot(self, outputs: Tensor) -> Tensor | None:
+        terms = [part.overshoot(share) for _, part, share in self._split(outputs)]
+        found = [term for term in terms if term is not None]
+        return reduce(torch.add, found) if found else None
+
     def encode(self, samples: Mapping[str, Tensor]) -> Tensor:
         return torch.cat([part.encode(samples[f"sample{s}"]) for s, part in self._parts.items()], 1)
 

@@ -41,6 +41,10 @@ class Distribution(nn.Module):
     def entropy(self, outputs: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def overshoot(self, outputs: Tensor) -> Tensor | None:
+        """The squared distance by which the mode lies beyond the bounds, if it can."""
+        return None
+
     def to_env(self, sample: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -166,10 +170,15 @@ class BoxDistribution(Distribution):
 class Gaussian(BoxDistribution):
     """Diagonal, with a standard deviation that does not depend on the observation."""
 
+    lowest: Tensor  # the bounds, as samples
+    highest: Tensor
+
     def __init__(self, space: spaces.Box, init_log_std: float = 0.0, learns: bool = True) -> None:
         super().__init__(space)
         self.num_outputs = self.size
         self.log_std = nn.Parameter(torch.full((self.size,), float(init_log_std)), learns)
+        for name, bound in {"lowest": self.low, "highest": self.high}.items():
+            self.register_buffer(name, self.from_env(bound), persistent=False)
 
     def _log_std(self) -> Tensor:
         return self.log_std.clamp(*LOG_STD_RANGE)
@@ -191,6 +200,10 @@ class Gaussian(BoxDistribution):
     def entropy(self, outputs: Tensor) -> Tensor:
         total = self._log_std().sum() + 0.5 * self.size * math.log(2 * math.pi * math.e)
         return total.expand(outputs.shape[0])
+
+    def overshoot(self, outputs: Tensor) -> Tensor:
+        mode = self.mode(outputs)
+        return (mode - mode.detach().clamp(self.lowest, self.highest)).square().sum(-1)
 
 
 class GaussianMixture(Gaussian):

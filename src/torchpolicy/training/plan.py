@@ -22,7 +22,8 @@ from torchpolicy.spaces.observations import is_image
 
 # A run this long takes SB3 longer than it takes us to compile with an empty cache, and train.
 UPDATES_WORTH_COMPILING = 12_000
-MULTIPLICATIONS_WORTH_THREADS = 100_000_000  # in the forward pass of one update
+MULTIPLICATIONS_FOR_EACH_THREAD = 20_000_000  # in the forward pass of one update
+MOST_THREADS = 8
 MULTIPLICATIONS_WORTH_A_GPU = 200_000_000  # where a core takes some 15 ms for the update
 
 
@@ -37,10 +38,9 @@ def modes(policy: TorchPolicy, ranks: int) -> Modes:
 def threads(policy: TorchPolicy, work: Workload, workers: int = 1) -> int:
     if policy.config.threads != "auto":
         return policy.config.threads
-    is_small = len(policy.updater.flat) * work.rows < MULTIPLICATIONS_WORTH_THREADS
-    if is_small and not policy.network.has_images:
-        return 1
-    return max(1, min(allotted_cores() // (work.processes * workers), 8))
+    worth = len(policy.updater.flat) * work.rows // workers // MULTIPLICATIONS_FOR_EACH_THREAD
+    wanted = MOST_THREADS if policy.network.has_images else min(worth, MOST_THREADS)
+    return max(1, min(allotted_cores() // (work.processes * workers), wanted))
 
 
 def device(policy: TorchPolicy, ranks: Ranks) -> torch.device:
