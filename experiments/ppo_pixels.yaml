@@ -12,6 +12,7 @@ total_steps: 30_000
 rollout_length: 128
 loss:
   max_kl: null
+  entropy_coeff: 0.0
   gamma: 0.95
 epochs: 4
 optimizer:

@@ -24,5 +24,5 @@ forgetting:  # the normalisers weigh the n-th step by n to this power, so that a
   returns: null  # null: 15; with discrete actions and under 200,000 steps, 0
 postprocess: null  # changes the rewards or replaces GAE: +postprocess._target_=my_module.step
 optimizer:
-  lr: null  # null: 2e-3; with images or init_from, 3e-4
+  lr: null  # null: 2e-3; with init_from, 3e-4; with images, 3e-4, or under 200,000 steps 1e-3
 grad_clip: 0.5

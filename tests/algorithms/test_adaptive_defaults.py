@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchpolicy
+from torchpolicy.algorithms import policy_gradient
 from torchpolicy.algorithms.kl_limit import next_rate_limit
 from torchpolicy.spaces.actions import ActionDistribution
 from torchpolicy.spaces.distributions import Gaussian
@@ -191,12 +192,16 @@ def test_a_mean_far_beyond_its_bound_is_drawn_back():
     assert not gradient(0).any()
 
 
-def test_images_and_a_trained_policy_get_a_cautious_rate(train):
+def test_images_and_a_trained_policy_get_a_cautious_rate(train, monkeypatch):
     def config_of(*overrides, env=None):
         return torchpolicy.load(train(*overrides, env=env)).config
 
     first = train("loss=ppo")
     assert torchpolicy.load(first).config.optimizer.lr == 2e-3
+    assert config_of("loss=a2c", env=Frames).optimizer.lr == 1e-3
+    pixels = config_of("loss=ppo", "epochs=1", env=Frames)
+    assert (pixels.settings.rollout_length, pixels.loss.options["entropy_coeff"]) == (128, 0.01)
+    monkeypatch.setattr(policy_gradient, "SHORT_RUN", 200)
     assert config_of("loss=a2c", env=Frames).optimizer.lr == 3e-4
     second = config_of("loss=a2c", f"init_from={first}")
     assert (second.optimizer.lr, second.model.activation) == (3e-4, "tanh")

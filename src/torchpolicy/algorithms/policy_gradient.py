@@ -9,34 +9,45 @@ from torchpolicy.algorithms.base import Algorithm
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.spaces.observations import is_image
 
-CAUTIOUS_RATE = 3e-4  # a higher one can kill a CNN's units, or undo what a policy has learned
+CAUTIOUS_RATE = (
+    3e-4  # a higher one can kill a CNN's units in time, or undo what a policy has learned
+)
 LEAST_FIRST_STD = 0.35
 SHORT_RUN = 200_000  # steps
+FEWEST_IMAGES = 1024  # in a rollout; a CNN would learn fewer by heart
 
 
 class PolicyGradient(Algorithm):
     @classmethod
     def suit(cls, values: dict[str, Any], nulls: Collection[str], env: BatchedEnv) -> None:
-        model = values["model"]
-        has_images = any(is_image(x, model.get("encoder", "auto")) for x in env.obs.values())
-        if "optimizer.lr" in nulls and (has_images or values["init_from"]):
-            values["optimizer"]["lr"] = CAUTIOUS_RATE
         size = sum(math.prod(leaf.shape) for leaf in env.actions.values() if leaf.is_box)
-        if "loss.gamma" in nulls and size:
-            values["loss"]["gamma"] = 0.99
-        # ReLU ends higher with discrete actions. But under a cost for each step, it and a scale
-        # that forgets both take far longer to explore.
-        is_short = not size and values["total_steps"] < SHORT_RUN
-        if "model.activation" in nulls and (size or is_short) and not values["init_from"]:
-            model["activation"] = "tanh"
-        if "forgetting.returns" in nulls and is_short:
-            values["forgetting"]["returns"] = 0
-        is_ours = values["loss"]["_target_"] == "torchpolicy.losses.actor_critic"
-        if "loss.bounds_coeff" in nulls and size and is_ours:
-            values["loss"]["bounds_coeff"] = 0.02
+        is_short = values["total_steps"] < SHORT_RUN
+        chosen = _for_continuous(size) if size else {}
+        if is_short and not size:
+            # ReLU ends higher. But where every step costs, it and forgetting explore far later.
+            chosen |= {"model.activation": "tanh", "forgetting.returns": 0}
+        if any(is_image(x, values["model"].get("encoder", "auto")) for x in env.obs.values()):
+            length, envs = values["rollout_length"], values["env"]["num_envs"]
+            chosen["rollout_length"] = length * max(FEWEST_IMAGES // (length * envs), 1)
+            chosen["optimizer.lr"] = 1e-3 if is_short else CAUTIOUS_RATE
+            chosen["loss.entropy_coeff"] = 0.0 if size else 0.01
+        if values["init_from"]:
+            chosen["optimizer.lr"] = CAUTIOUS_RATE
+            chosen.pop("model.activation", None)
+        if values["loss"]["_target_"] != "torchpolicy.losses.actor_critic":
+            chosen.pop("loss.bounds_coeff", None)
+        for key in chosen.keys() & nulls:
+            section, _, name = key.rpartition(".")
+            (values[section] if section else values)[name] = chosen[key]
+
+
+def _for_continuous(size: int) -> dict[str, Any]:
+    return {
+        "loss.gamma": 0.99,
+        "loss.bounds_coeff": 0.02,
         # A discrete policy that has solved its task would be unsettled by noise that is scaled up.
-        if "loss.normalize_advantages" in nulls and "normalize_advantages" in values["loss"]:
-            values["loss"]["normalize_advantages"] = size > 0
-        if "model.init_log_std" in nulls and size > 1:
-            # Noise of the same length for any number of actions: more throws a body over.
-            model["init_log_std"] = round(math.log(max(size**-0.5, LEAST_FIRST_STD)), 2)
+        "loss.normalize_advantages": True,
+        "model.activation": "tanh",
+        # Noise of the same length for any number of actions: more throws a body over.
+        "model.init_log_std": round(math.log(max(size**-0.5, LEAST_FIRST_STD)), 2),
+    }

@@ -29,6 +29,7 @@ MAX_BYTES = 16 * 2**30
 _USUAL = {  # for nulls, until an algorithm has seen the env
     "optimizer.lr": 2e-3,
     "loss.gamma": 0.995,
+    "loss.entropy_coeff": 0.0,
     "loss.normalize_advantages": False,
     "model.activation": "relu",
     "forgetting.returns": 15,

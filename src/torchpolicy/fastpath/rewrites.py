@@ -88,6 +88,7 @@ def rewrites(replayed: bool) -> Rewrites:
     products = aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default
     return {
         **dict.fromkeys(products, partial(_product, replayed=replayed)),
+        **({aten.tanh.default: _tanh} if replayed and not _HAS_WIDE_KERNELS else {}),
         aten._log_softmax.default: _log_softmax,
         aten._log_softmax_backward_data.default: _log_softmax_backward,
-    } | ({aten.tanh.default: _tanh} if replayed and not _HAS_WIDE_KERNELS else {})
+    }
