@@ -19,7 +19,7 @@ trust: false          # true: run whatever code resume, init_from or data.source
 env:
   id: CartPole-v1     # any Gymnasium id; module:Id imports the module first
 
-fine_tune:            # only when init_from is a loss=bc run
+fine_tune:            # only when init_from is a clone or an offline run
   critic_steps: null  # the critic first learns alone; null: a tenth of the run, up to 10,000
   min_std: 0.4        # of continuous actions, where the bounds are -1 and 1
   trial_episodes: 3   # in each of 20 trials; weights that fall behind the clone are not released

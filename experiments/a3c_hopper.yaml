@@ -8,7 +8,6 @@ env:
 total_steps: 1_000_000
 loss:
   entropy_coeff: 0.0
-  bounds_coeff: 0.0
   gamma: 0.995  # far enough ahead to see a fall coming
   gae_lambda: 0.98  # with one update a rollout, the critic lags
   normalize_advantages: true

@@ -9,7 +9,6 @@ env:
 total_steps: 500_000
 loss:
   entropy_coeff: 0.0
-  bounds_coeff: 0.0
   normalize_advantages: false
   gamma: 0.95
   gae_lambda: 0.5

@@ -1,30 +1,22 @@
 import itertools
-import logging
-import multiprocessing
 import os
 import tempfile
 
 import numpy as np
 import pytest
+import shortcuts
 import torch
-from hydra.core.config_store import ConfigStore
 from hypothesis import HealthCheck, settings
 
 import torchpolicy
-from torchpolicy.fastpath import inductor
 from torchpolicy.processes import children
 
 os.environ["XDG_STATE_HOME"] = (_STATE := tempfile.TemporaryDirectory()).name
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "SDL_VIDEODRIVER": "dummy"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # dozens of processes would each compile the source
 children.collect_garbage_rarely()
-# Or each of a hundred workers would import torch. Tests that start a command still spawn theirs.
-children.CONTEXT = multiprocessing.get_context("forkserver")
-children.CONTEXT.set_forkserver_preload(["torchpolicy.algorithms.a3c.local_engine"])
+shortcuts.take()
 torch.set_num_threads(1)
-ConfigStore.__deepcopy__ = lambda self, memo: self  # Hydra would copy it all for each of the runs
-inductor._OPTIONS["cpp_cache_precompile_headers"] = True  # the tests build dozens of graphs
-logging.getLogger("torch.__trace").disabled = True  # pytest would record each traced tensor
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -4,6 +4,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -13,10 +14,11 @@ from unittest import mock
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
+from shortcuts import FORKS
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchpolicy
-from torchpolicy import TorchPolicy
+from torchpolicy import TorchPolicy, cli
 from torchpolicy.algorithms.base import Setup
 from torchpolicy.config import composition
 from torchpolicy.config.hydra_errors import explained
@@ -124,6 +126,25 @@ def command(*arguments, cwd, **environment):
         os.killpg(process.pid, signal.SIGKILL)
         raise
     return process.returncode, output
+
+
+def forked_command(*arguments, cwd):
+    """`command`, in a process that has imported torch already."""
+    with tempfile.NamedTemporaryFile("r") as output:
+        given = [*map(str, arguments)], cwd, output.name, dict(os.environ)
+        (process := FORKS.Process(target=_run_command, args=given)).start()
+        process.join(120)
+        process.kill()
+        return process.exitcode, output.read()
+
+
+def _run_command(arguments, cwd, output, environment):
+    os.chdir(cwd)
+    os.environ.update(environment)
+    for stream in (1, 2):
+        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
+    sys.argv = ["torchpolicy", *arguments]
+    cli.main()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ loss:
   gae_lambda: 0.95
   value_coeff: 0.5
   entropy_coeff: 0.005
-  bounds_coeff: null  # draws back a mean action from beyond its bounds; null: 0.02, and for your own loss, 0
+  bounds_coeff: null  # draws back a mean action from beyond its bounds; null: 0.02, where the loss names it
   normalize_advantages: null  # null: only with continuous actions
 model_defaults:  # what model= starts from
   activation: null  # null: tanh; with discrete actions and 200,000 steps or more, relu

@@ -8,6 +8,7 @@ import argparse
 from cloning import cloning_returns, cloning_speed, fine_tuning
 from from_data import ASKED, OFFLINE, dagger, iql_speed, offline, table_loading
 from inference import latency
+from interfaces import SIZES, interfaces
 from learning import LEARNING, curves, first_command, returns
 from model_based import dyna_curves, dyna_speed, maze, sparse
 from off_policy import OFF_POLICY, off_policy_curves, off_policy_speed, replay_memory, sb3_curves
@@ -23,10 +24,10 @@ if __name__ == "__main__":
     every += maze, sparse, dyna_curves, dyna_speed
     every += offline, iql_speed, dagger, table_loading
     every += off_policy_speed, replay_memory, sb3_curves, off_policy_curves
-    every += (latency,)  # last: it imports torch, and a child's peak memory starts at its parent's
+    every += latency, interfaces  # last: they import torch, which a child's peak memory would count
     parts = {part.__name__: part for part in every}
     rows = [*WORKLOADS, *TENSOR_WORKLOADS, *GPU_WORKLOADS, *BACKENDS, *LEARNING, *OFF_POLICY]
-    rows += [*OFFLINE, *ASKED, *DIVIDED, *SUITE]
+    rows += [*OFFLINE, *ASKED, *DIVIDED, *SUITE, *SIZES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--only", nargs="+", choices=rows, help="these rows")

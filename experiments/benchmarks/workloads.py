@@ -52,6 +52,9 @@ WORKLOADS = {
     "one-env": Workload("a2c", "Pendulum-v1", 1, 8, 40_000),
     "one-hot": Workload("ppo", "FrozenLake8x8-v1", 16, 256, 81_920, 64, 4),
     "wide": Workload("ppo", "Ant-v5", 8, 256, 24_576, 512, 5, width=256),
+    # Nothing is tuned on these.
+    "odd-acrobot": Workload("ppo", "Acrobot-v1", 12, 96, 92_160, 192, 6, width=96),
+    "odd-swimmer": Workload("ppo", "Swimmer-v5", 4, 480, 38_400, 120, 8, width=80),
 }
 
 TENSOR_WORKLOADS = {

@@ -17,6 +17,7 @@ from torchpolicy.spaces.distributions import Gaussian
 from torchpolicy.spaces.normalizer import Normalizer
 
 SMALL = "loss=ppo", "rollout_length=16", "minibatch_size=32", "epochs=3", "log_every=128"
+FULL_NAME = "torchpolicy.losses.policy_gradient.actor_critic"
 
 
 class Frames(gym.Env):
@@ -149,6 +150,7 @@ def test_defaults_follow_the_actions_unless_they_are_given(overrides, expected):
         ("loss=a2c total_steps=1000 model.activation=elu forgetting.returns=2", ("elu", 2, None)),
         ("loss=a3c env.id=Pendulum-v1", ("tanh", 15, 0.02)),
         ("loss=a2c env.id=Pendulum-v1 loss.bounds_coeff=0", ("tanh", 15, 0)),
+        (f"loss=a2c env.id=Pendulum-v1 loss._target_={FULL_NAME}", ("tanh", 15, 0.02)),
         ("loss=ppo total_steps=1000", ("tanh", 15, None)),
     ],
 )
@@ -156,6 +158,11 @@ def test_actor_critic_defaults_follow_the_length_of_the_run(overrides, expected)
     config = prepared(*overrides.split()).config
     found = config.model.activation, config.settings.forgetting.returns
     assert (*found, config.loss.options.get("bounds_coeff")) == expected
+
+
+def test_discrete_actions_have_no_bounds_to_weigh():
+    with pytest.raises(torchpolicy.UserError, match="bounds_coeff has no effect"):
+        prepared("loss=a2c", "loss.bounds_coeff=5")
 
 
 def with_the_usual_keys(output, batch, *, value_coeff, entropy_coeff, normalize_advantages):
@@ -199,7 +206,7 @@ def test_images_and_a_trained_policy_get_a_cautious_rate(train, monkeypatch):
     first = train("loss=ppo")
     assert torchpolicy.load(first).config.optimizer.lr == 2e-3
     assert config_of("loss=a2c", env=Frames).optimizer.lr == 1e-3
-    pixels = config_of("loss=ppo", "epochs=1", env=Frames)
+    pixels = config_of("loss=ppo", "epochs=1", "env.num_envs=10", env=Frames)
     assert (pixels.settings.rollout_length, pixels.loss.options["entropy_coeff"]) == (128, 0.01)
     monkeypatch.setattr(policy_gradient, "SHORT_RUN", 200)
     assert config_of("loss=a2c", env=Frames).optimizer.lr == 3e-4

@@ -69,6 +69,7 @@ def test_the_units_of_rewards_and_observations_change_nothing(train, options):
     assert all(np.allclose(x, second[k], atol=1e-4) for k, x in first.items() if "model." in k)
 
 
+@pytest.mark.learning
 def test_dqn_learns_cartpole_and_sac_pendulum(train):
     run = train("loss=dqn", "total_steps=10000", "eval.episodes=10")
     assert result_of(run)["eval_return_mean"] > 150

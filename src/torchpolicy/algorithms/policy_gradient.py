@@ -1,12 +1,16 @@
 """The defaults of A3C, A2C and PPO that follow from the env, or from the policy that they start
 with."""
 
+import inspect
 import math
 from collections.abc import Collection
 from typing import Any
 
 from torchpolicy.algorithms.base import Algorithm
+from torchpolicy.config.schema import Target
+from torchpolicy.config.targets import locate
 from torchpolicy.envs.base import BatchedEnv
+from torchpolicy.errors import UserError
 from torchpolicy.spaces.observations import is_image
 
 CAUTIOUS_RATE = (
@@ -28,23 +32,34 @@ class PolicyGradient(Algorithm):
             chosen |= {"model.activation": "tanh", "forgetting.returns": 0}
         if any(is_image(x, values["model"].get("encoder", "auto")) for x in env.obs.values()):
             length, envs = values["rollout_length"], values["env"]["num_envs"]
-            chosen["rollout_length"] = length * max(FEWEST_IMAGES // (length * envs), 1)
+            chosen["rollout_length"] = length * math.ceil(FEWEST_IMAGES / (length * envs))
             chosen["optimizer.lr"] = 1e-3 if is_short else CAUTIOUS_RATE
             chosen["loss.entropy_coeff"] = 0.0 if size else 0.01
         if values["init_from"]:
             chosen["optimizer.lr"] = CAUTIOUS_RATE
             chosen.pop("model.activation", None)
-        if values["loss"]["_target_"] != "torchpolicy.losses.actor_critic":
-            chosen.pop("loss.bounds_coeff", None)
+        if (
+            size
+            and "loss.bounds_coeff" in nulls
+            and "bounds_coeff" in _parameters_of(values["loss"])
+        ):
+            chosen["loss.bounds_coeff"] = 0.02
+        if not size and values["loss"].get("bounds_coeff"):
+            raise UserError(
+                "loss.bounds_coeff has no effect without continuous actions. Remove it."
+            )
         for key in chosen.keys() & nulls:
             section, _, name = key.rpartition(".")
             (values[section] if section else values)[name] = chosen[key]
 
 
+def _parameters_of(loss: dict[str, Any]) -> Collection[str]:
+    return inspect.signature(locate("loss", Target.model_validate(loss))).parameters
+
+
 def _for_continuous(size: int) -> dict[str, Any]:
     return {
         "loss.gamma": 0.99,
-        "loss.bounds_coeff": 0.02,
         # A discrete policy that has solved its task would be unsettled by noise that is scaled up.
         "loss.normalize_advantages": True,
         "model.activation": "tanh",

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import optim
 
-_ONE = torch.ones(())
-
 
 @cache
 def unwrapped(kind: Any) -> Any:
@@ -40,7 +38,7 @@ def step_fused_adam(optimizer: Any) -> None:
             [state["exp_avg"]],
             [state["exp_avg_sq"]],
             [],
-            [state["step"].add_(_ONE)],
+            [state["step"].add_(1)],
             lr=group["lr"],
             beta1=group["betas"][0],
             beta2=group["betas"][1],
