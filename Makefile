@@ -13,7 +13,7 @@ test: .venv/.extras
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy --num-workers 2
-	$(BIN)/pytest --numprocesses 3 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 setup: .venv/.extras
 

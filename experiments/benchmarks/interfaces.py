@@ -18,15 +18,15 @@ SIZES = {
 }
 # For each loss: its overrides. The cloning and offline ones learn from PPO's run.
 LOSSES = {
-    "ppo": "total_steps=20000",
-    "a2c": "total_steps=40000",
-    "a3c": "total_steps=40000",
-    "sac": "total_steps=2000",
-    "dqn": "total_steps=6000",
-    "dyna": "total_steps=300",
-    "bc": "data.source={ppo}/demonstrations.npz epochs=10",
-    "iql": "data.source={ppo}/demonstrations.npz epochs=10",
-    "dagger": "data.expert={ppo} total_steps=1000",
+    "ppo": "total_steps=6000",
+    "a2c": "total_steps=12000",
+    "a3c": "total_steps=12000",
+    "sac": "total_steps=500",
+    "dqn": "total_steps=2000",
+    "dyna": "total_steps=100",
+    "bc": "data.source={ppo}/demonstrations.npz epochs=5",
+    "iql": "data.source={ppo}/demonstrations.npz epochs=5",
+    "dagger": "data.expert={ppo} total_steps=300",
 }
 
 
@@ -47,7 +47,7 @@ def interfaces(options: argparse.Namespace) -> None:
                 overrides += own.format(ppo=Path(folder, "ppo")).split()
                 result = ours(*overrides, keep=run)
                 if loss == "ppo":
-                    measured([sys.executable, "logs.py", env, run, "20000"])
+                    measured([sys.executable, "logs.py", env, run, "10000"])
                 began = time.perf_counter()
                 torchpolicy.train([*overrides, f"hydra.run.dir={run}-again"], quiet=True)
                 called = time.perf_counter() - began

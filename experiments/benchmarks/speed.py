@@ -54,16 +54,17 @@ def speed(options: argparse.Namespace) -> None:
 
 def tensor(options: argparse.Namespace) -> None:
     """Steady-state steps a second in a tensor env, beside all-JAX training."""
-    header("Workload", "All-JAX", "Traced", "Compiled", "Peak MB of each")
+    header("Workload", "All-JAX", "Traced", "Compiled", "On every core", "Peak MB of each")
     for name, work in chosen(TENSOR_WORKLOADS, options.only).items():
         timed = *work.overrides("tensor"), *UNEVALUATED, "device=cpu", f"total_steps={work.steps}"
-        jax, short, long = [], [], []
+        jax, short, long, divided = [], [], [], []
         for _ in range(options.repeats):
             jax.append(peer("jax", name, work.steps, JAX_PLATFORMS="cpu"))
             with tempfile.TemporaryDirectory() as cache:
                 short.append(ours(*timed, TORCHINDUCTOR_CACHE_DIR=cache, CXX="no-compiler"))
-            long.append(ours(*timed, "compile=true"))
-        row(name, spread(jax), *_against(jax, short, long), _peaks(jax, short, long))
+            long.append(ours(*timed, "compile=true", "workers=1"))
+            divided.append(ours(*timed, "compile=true", f"workers={min(CORES, 8)}"))  # as JAX is
+        row(name, spread(jax), *_against(jax, short, long, divided), _peaks(jax, short, long))
 
 
 def gpu(options: argparse.Namespace) -> None:

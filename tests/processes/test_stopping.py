@@ -157,7 +157,7 @@ def hanging(tmp_path, how):
 def test_a_signal_saves_a_run_whose_env_hangs(tmp_path, how, backend):
     quick = "from torchpolicy.processes import signals; signals.SECONDS_AFTER_A_SIGNAL = 0.5"
     program = "-c", f"{quick}; import torchpolicy.cli; torchpolicy.cli.main()"
-    options = "loss=ppo", "env.num_envs=2", "epochs=1", f"env.backend={backend}"
+    options = "loss=ppo", "env.num_envs=2", "epochs=1", f"env.backend={backend}", "compile=false"
     arguments = "train", *options, *hanging(tmp_path, how), "hydra.run.dir=run"
     process = start(*arguments, cwd=tmp_path, program=program)
     try:
