@@ -13,9 +13,7 @@ from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.errors import UserError
 from torchpolicy.spaces.observations import is_image
 
-CAUTIOUS_RATE = (
-    3e-4  # a higher one can kill a CNN's units in time, or undo what a policy has learned
-)
+CAUTIOUS_RATE = 3e-4  # a higher one can kill a CNN's units, or undo what a policy has learned
 LEAST_FIRST_STD = 0.35
 SHORT_RUN = 200_000  # steps
 FEWEST_IMAGES = 1024  # in a rollout; a CNN would learn fewer by heart
@@ -38,11 +36,7 @@ class PolicyGradient(Algorithm):
         if values["init_from"]:
             chosen["optimizer.lr"] = CAUTIOUS_RATE
             chosen.pop("model.activation", None)
-        if (
-            size
-            and "loss.bounds_coeff" in nulls
-            and "bounds_coeff" in _parameters_of(values["loss"])
-        ):
+        if size and "loss.bounds_coeff" in nulls and _can_weigh_bounds(values):
             chosen["loss.bounds_coeff"] = 0.02
         if not size and values["loss"].get("bounds_coeff"):
             raise UserError(
@@ -53,8 +47,10 @@ class PolicyGradient(Algorithm):
             (values[section] if section else values)[name] = chosen[key]
 
 
-def _parameters_of(loss: dict[str, Any]) -> Collection[str]:
-    return inspect.signature(locate("loss", Target.model_validate(loss))).parameters
+def _can_weigh_bounds(values: dict[str, Any]) -> bool:
+    """A user's distribution may keep to its bounds in another way."""
+    taken = inspect.signature(locate("loss", Target.model_validate(values["loss"]))).parameters
+    return "bounds_coeff" in taken and values["model"].get("distribution") is None
 
 
 def _for_continuous(size: int) -> dict[str, Any]:

@@ -17,10 +17,8 @@ def unwrapped(kind: Any) -> Any:
 
 
 def is_fused_adam(optimizer: optim.Optimizer) -> bool:
-    groups = optimizer.param_groups
-    return isinstance(optimizer, optim.Adam) and all(
-        x["fused"] and not x["amsgrad"] for x in groups
-    )
+    is_adam = isinstance(optimizer, optim.Adam)
+    return is_adam and all(x["fused"] and not x["amsgrad"] for x in optimizer.param_groups)
 
 
 def step_fused_adam(optimizer: Any) -> None:

@@ -178,7 +178,7 @@ class Gaussian(BoxDistribution):
         self.num_outputs = self.size
         self.log_std = nn.Parameter(torch.full((self.size,), float(init_log_std)), learns)
         for name, bound in {"lowest": self.low, "highest": self.high}.items():
-            self.register_buffer(name, self.from_env(bound), persistent=False)
+            self.register_buffer(name, super().from_env(bound), persistent=False)
 
     def _log_std(self) -> Tensor:
         return self.log_std.clamp(*LOG_STD_RANGE)
