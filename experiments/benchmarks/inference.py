@@ -11,22 +11,28 @@ from tables import header, row
 from workloads import microseconds_per_call
 
 
+def onnx_session(file: Path | str):
+    """On one thread."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(file, options)
+
+
 def latency(options: argparse.Namespace) -> None:
     """Microseconds to act on a batch of CartPole observations, on one thread: the median run."""
-    import onnxruntime
     import torch
 
     import torchpolicy
 
     torch.set_num_threads(1)
-    one_thread = onnxruntime.SessionOptions()
-    one_thread.intra_op_num_threads = 1
     with tempfile.TemporaryDirectory() as run:
         ours("loss=ppo", "total_steps=1", *UNEVALUATED, keep=Path(run))
         policy = torchpolicy.load(run)
         for suffix in ("onnx", "pt2"):
             policy.export_model(f"{run}/policy.{suffix}")
-        session = onnxruntime.InferenceSession(f"{run}/policy.onnx", one_thread)
+        session = onnx_session(f"{run}/policy.onnx")
         program = torch.export.load(f"{run}/policy.pt2").module()
 
     header("Rows", "SB3 `predict`", "`compute_actions`", "ONNX Runtime", "`torch.export`")

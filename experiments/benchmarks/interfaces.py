@@ -7,6 +7,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+from inference import onnx_session
 from launch import chosen, measured, ours
 from tables import header, row
 from workloads import microseconds_per_call
@@ -32,12 +33,8 @@ LOSSES = {
 
 def interfaces(options: argparse.Namespace) -> None:
     """Seconds for a short run with defaults, and microseconds for one action. One run each."""
-    import onnxruntime
-
     import torchpolicy
 
-    one_thread = onnxruntime.SessionOptions()
-    one_thread.intra_op_num_threads = 1
     header("Loss", "Size", "Command", "Of it, training", "`train`", "`predict`", "ONNX Runtime")
     for size, (continuous, discrete, layers) in chosen(SIZES, options.only).items():
         with tempfile.TemporaryDirectory() as folder:
@@ -54,7 +51,7 @@ def interfaces(options: argparse.Namespace) -> None:
 
                 policy = torchpolicy.load(run)
                 policy.export_model(file := run / "policy.onnx")
-                session = onnxruntime.InferenceSession(file, one_thread)
+                session = onnx_session(file)
                 obs = policy.observation_space.sample()
                 batches = {"obs": obs[None], "action_mask": [[True] * 6]}  # Taxi's
                 inputs = {each.name: batches[each.name] for each in session.get_inputs()}
