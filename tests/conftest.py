@@ -7,6 +7,7 @@ import pytest
 import shortcuts
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import torchpolicy
 from torchpolicy.processes import children
@@ -21,6 +22,9 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+# Hypothesis also draws the literals of whichever modules are imported by then, so the examples
+# would depend on the order of the tests.
+providers.is_local_module_file = lambda path: False
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from helpers import prepared
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from torchpolicy import UserError
@@ -139,10 +139,14 @@ def test_these_are_refused_by_row_column_and_cause(tmp_path, message):
 
 
 @given(st.integers(0, len(CLEAN)), st.integers(0, 3), st.binary(max_size=3) | st.just(b'"'))
+@example(HEADER.index("reward"), 1, b'"')
 def test_no_damage_gives_a_traceback_or_changes_two_rows(tmp_path_factory, at, length, noise):
     data = CLEAN.encode()
+    damaged = data[:at] + noise + data[at + length :]
+    # Unless it is asked for, a reward column with a damaged name is just another column.
+    columns = COLUMNS.model_copy(update={"rewards": "reward"})
     with suppress(UserError):
-        found = numbers(tmp_path_factory.mktemp("t"), data[:at] + noise + data[at + length :])
+        found = numbers(tmp_path_factory.mktemp("t"), damaged, columns=columns)
         if at > len(HEADER):
             assert sum(row[:3] in [x[:3] for x in found] for row in NUMBERS) >= 11
 
