@@ -1,10 +1,6 @@
 import json
-import os
 import resource
-import signal
-import subprocess
 import sys
-import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -14,11 +10,10 @@ from unittest import mock
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
-from shortcuts import FORKS
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchpolicy
-from torchpolicy import TorchPolicy, cli
+from torchpolicy import TorchPolicy
 from torchpolicy.algorithms.base import Setup
 from torchpolicy.config import composition
 from torchpolicy.config.hydra_errors import explained
@@ -103,48 +98,6 @@ def scalars(run):
     events = EventAccumulator(str(run), size_guidance={"scalars": 0}).Reload()
     tags = events.Tags()["scalars"]
     return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
-
-
-def start(*arguments, cwd, program=("-m", "torchpolicy"), **environment):
-    """`torchpolicy ARGUMENTS` in a process group of its own."""
-    return subprocess.Popen(
-        [sys.executable, *map(str, program), *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
-
-
-def command(*arguments, cwd, **environment):
-    process = start(*arguments, cwd=cwd, **environment)
-    try:
-        output = process.communicate(timeout=120)[0]
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
-        raise
-    return process.returncode, output
-
-
-def forked_command(*arguments, cwd):
-    """`command`, in a process that has imported torch already."""
-    with tempfile.NamedTemporaryFile("r") as output:
-        given = [*map(str, arguments)], cwd, output.name, dict(os.environ)
-        (process := FORKS.Process(target=_run_command, args=given)).start()
-        process.join(120)
-        process.kill()
-        return process.exitcode, output.read()
-
-
-def _run_command(arguments, cwd, output, environment):
-    os.chdir(cwd)
-    os.environ.update(environment)
-    for stream in (1, 2):
-        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
-    sys.argv = ["torchpolicy", *arguments]
-    cli.main()
 
 
 @contextmanager

@@ -19,7 +19,7 @@ _PRELOADED = "torchpolicy.algorithms.a3c.local_engine", "torchpolicy.training.ru
 
 def take():
     children.CONTEXT = FORKS
-    FORKS.set_forkserver_preload([*_PRELOADED, "helpers"])
+    FORKS.set_forkserver_preload([*_PRELOADED, "commands", "helpers"])
     ConfigStore.__deepcopy__ = lambda self, memo: self
     omegaconf._utils.parse = omegaconf.base.parse = cache(omegaconf.grammar_parser.parse)
     yaml.load = _remembering(yaml.load)

@@ -6,7 +6,8 @@ import sys
 
 import psutil
 import pytest
-from helpers import ROOT, command, result_of, start, wait_until
+from commands import command, start
+from helpers import ROOT, result_of, wait_until
 
 import torchpolicy
 from torchpolicy import UserError

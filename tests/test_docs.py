@@ -7,7 +7,8 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, forked_command, scalars
+from commands import command
+from helpers import ROOT, scalars
 
 import torchpolicy
 
@@ -25,7 +26,7 @@ def test_each_extension_trains_from_the_users_folder(tmp_path, monkeypatch, line
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(code)
     short = "total_steps=1000", "eval.every=0", "eval.episodes=1", "hydra.run.dir=run"
-    code, output = forked_command(*shlex.split(line), *short, cwd=tmp_path)
+    code, output = command(*shlex.split(line), *short, cwd=tmp_path)
     assert code == 0, output
     logged = scalars(tmp_path / "run")
     assert all(tag in logged for word, tag in LOGGED.items() if word in line)

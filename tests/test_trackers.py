@@ -15,7 +15,8 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import ROOT, command, result_of, same, scalars, weights
+from commands import command
+from helpers import ROOT, result_of, same, scalars, weights
 
 import torchpolicy
 from torchpolicy.config.flat import flatten

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from commands import command
 from gymnasium import spaces
-from helpers import configure, forked_command, result_of, same, weights
+from helpers import configure, result_of, same, weights
 from levels import Interrupt
 from toys import Strict
 
@@ -87,7 +88,7 @@ def test_a_sweep_keeps_its_names_and_an_experiment_its_values(tmp_path):
     (tmp_path / "conf/experiment/mine.yaml").write_text(text)
     options = "experiment=mine", "env.id=Hopper-v5", "total_steps=10", "dynamics.updates=1"
     options += "compile=false", "eval.episodes=0", "seed=1,2", "hydra.sweep.dir=all"
-    code, output = forked_command("train", "--config-dir", "conf", "-m", *options, cwd=tmp_path)
+    code, output = command("train", "--config-dir", "conf", "-m", *options, cwd=tmp_path)
     assert code == 0, output
     loss = torchpolicy.load(tmp_path / "all/1_seed-2").config.to_dict()["loss"]
     assert (loss["algorithm"], loss["gamma"]) == ("dyna_sac", 0.9)

@@ -1,7 +1,8 @@
 """Ray starts only where nothing can be reached, and with a home that stops its cloud lookups."""
 
 import pytest
-from helpers import ROOT, command, result_of, scalars
+from commands import command
+from helpers import ROOT, result_of, scalars
 
 import torchpolicy
 

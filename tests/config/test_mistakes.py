@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import ROOT, command, files_up_to, make_batch, make_policy, result_of, same, weights
+from commands import command
+from helpers import ROOT, files_up_to, make_batch, make_policy, result_of, same, weights
 from hydra.core.global_hydra import GlobalHydra
 from torch import Tensor
 

@@ -5,7 +5,8 @@ import gymnasium as gym
 import minari
 import numpy as np
 import pytest
-from helpers import result_of, scalars, start, wait_until
+from commands import start
+from helpers import result_of, scalars, wait_until
 from minari.data_collector import EpisodeBuffer
 from toys import Counter
 

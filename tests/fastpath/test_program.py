@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from commands import TORCHPOLICY, command
 from gymnasium import spaces
-from helpers import CHOICE, VECTOR, command, make_batch, make_policy, result_of, same, sample
+from helpers import CHOICE, VECTOR, make_batch, make_policy, result_of, same, sample
 
 import torchpolicy
 from torchpolicy.fastpath import Mode, Program
@@ -97,6 +98,6 @@ def test_whole_runs_agree_in_every_mode(train):
 def test_works_without_a_compiler(tmp_path):
     arguments = "train", "loss=a2c", "total_steps=200", "compile=true", "hydra.run.dir=run"
     bare = {"CXX": "no-such-compiler", "PATH": "", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "c")}
-    code, output = command(*arguments, cwd=tmp_path, **bare)
+    code, output = command(*arguments, cwd=tmp_path, program=TORCHPOLICY, **bare)
     assert code == 0, output
     assert result_of(tmp_path / "run")["update_mode"] == "traced"

@@ -10,8 +10,9 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from commands import command, impatient, start
 from gymnasium import spaces
-from helpers import command, result_of, same, scalars, start, wait_until, weights
+from helpers import result_of, same, scalars, wait_until, weights
 from toys import Coin, Counter
 
 import torchpolicy
@@ -155,11 +156,9 @@ def hanging(tmp_path, how):
 
 @pytest.mark.parametrize(("how", "backend"), [("python", "sync"), ("c", "sync"), ("gil", "async")])
 def test_a_signal_saves_a_run_whose_env_hangs(tmp_path, how, backend):
-    quick = "from torchpolicy.processes import signals; signals.SECONDS_AFTER_A_SIGNAL = 0.5"
-    program = "-c", f"{quick}; import torchpolicy.cli; torchpolicy.cli.main()"
     options = "loss=ppo", "env.num_envs=2", "epochs=1", f"env.backend={backend}", "compile=false"
     arguments = "train", *options, *hanging(tmp_path, how), "hydra.run.dir=run"
-    process = start(*arguments, cwd=tmp_path, program=program)
+    process = start(*arguments, cwd=tmp_path, before=impatient)
     try:
         wait_until((tmp_path / "hangs").exists)
         process.terminate()
@@ -209,7 +208,7 @@ def test_no_process_outlives_a_kill(tmp_path, sweep):
         process.kill()
         wait_until(lambda: all(not x.is_running() or x.status() == "zombie" for x in children), 30)
     finally:
-        if process.wait() and psutil.pid_exists(children[-1].pid):
+        if process.returncode is None or psutil.pid_exists(children[-1].pid):
             os.killpg(process.pid, signal.SIGKILL)
     saved = [result_of(run)["status"] for run in tmp_path.glob("sweep/?_*")]
     assert saved == ["interrupted"] * 2 * sweep

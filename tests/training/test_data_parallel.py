@@ -1,7 +1,8 @@
 import numpy as np
 import on_two_ranks
 import pytest
-from helpers import ROOT, collect, command, result_of, same, scalars
+from commands import command
+from helpers import ROOT, collect, result_of, same, scalars
 
 import torchpolicy
 

@@ -3,7 +3,8 @@ import csv
 import numpy as np
 import pytest
 import yaml
-from helpers import configure, forked_command, result_of, same, scalars, weights
+from commands import command
+from helpers import configure, result_of, same, scalars, weights
 from levels import Level, Splits
 
 import torchpolicy
@@ -36,7 +37,7 @@ def test_optuna_and_the_report_prefer_what_the_held_out_env_prefers(tmp_path):
     sweep = "-m", "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "hydra.sweeper.n_jobs=1"
     trials = "optimizer.lr=0,0.3", "hydra.sweeper.n_trials=4", "hydra.sweep.dir=sweep"
     fixed = [each for each in SPLITS if not each.startswith("optimizer.lr")]
-    code, output = forked_command("train", *sweep, *fixed, *trials, cwd=tmp_path)
+    code, output = command("train", *sweep, *fixed, *trials, cwd=tmp_path)
     assert code == 0, output
     best = yaml.safe_load((tmp_path / "sweep/optimization_results.yaml").read_text())
     assert (best["best_params"], best["best_value"]) == ({"optimizer.lr": 0}, 1)

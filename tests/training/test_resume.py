@@ -4,7 +4,8 @@ import signal
 import numpy as np
 import pytest
 import torch
-from helpers import forked_command, result_of, same, scalars, weights
+from commands import command
+from helpers import result_of, same, scalars, weights
 from toys import Counter, Masked, SignalAt
 
 import torchpolicy
@@ -159,7 +160,7 @@ def test_init_from_names_a_mismatch(train, override, message):
 def test_evaluate_repeats_the_runs_own_evaluation_and_changes_nothing(train, tmp_path):
     run = train(*PPO, "env.id=Pendulum-v1")
     before = checkpoints.path_in(run, "latest").read_bytes()
-    code, output = forked_command("evaluate", run, cwd=tmp_path)
+    code, output = command("evaluate", run, cwd=tmp_path)
     assert code == 0
     assert f"mean return {result_of(run)['eval_return_mean']:.2f}" in output
     assert checkpoints.path_in(run, "latest").read_bytes() == before

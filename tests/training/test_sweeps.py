@@ -4,7 +4,8 @@ import numpy as np
 import psutil
 import pytest
 import yaml
-from helpers import command, result_of, same, start, wait_until
+from commands import command, start
+from helpers import result_of, same, wait_until
 
 import torchpolicy
 from torchpolicy import UserError
