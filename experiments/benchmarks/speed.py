@@ -20,6 +20,7 @@ BACKENDS = {
     "ant-32": ("env.id=Ant-v5 env.num_envs=32 minibatch_size=1024 total_steps=16000", OTHERS),
     "pong-8": ("env=atari epochs=1 total_steps=4000", OTHERS),
 }
+DIVISIBLE = "wide", "odd-acrobot", "odd-swimmer"  # their envs take most of the time
 
 
 def _against(theirs: list[dict], *mine: list[dict]) -> list[str]:
@@ -33,7 +34,7 @@ def _peaks(*sides: list[dict]) -> str:
 
 def speed(options: argparse.Namespace) -> None:
     """Steady-state steps a second, in Gymnasium envs."""
-    header("Workload", "SB3", "Traced", "Compiled", "Peak MB of each", "SBX")
+    header("Workload", "SB3", "Traced", "Compiled", "On every core", "Peak MB of each", "SBX")
     for name, work in chosen(WORKLOADS, options.only).items():
         timed = *work.overrides(), *UNEVALUATED, f"total_steps={work.steps}"
         # The peer's better thread count is found once, on a short trial.
@@ -41,14 +42,17 @@ def speed(options: argparse.Namespace) -> None:
             {1, min(CORES, 8)},
             key=lambda count: rate([peer("sb3", "sb3", name, count, work.steps // 20)]),
         )
-        sb3, short, long = [], [], []
+        sb3, short, long, divided = [], [], [], []
+        workers = min(CORES, 8, work.num_envs)
         for _ in range(options.repeats):
             sb3.append(peer("sb3", "sb3", name, threads, work.steps // 4))
             short.append(ours(*timed))
             if work.model != "cnn":  # what `auto` does for a long run
-                long.append(ours(*timed, "compile=true"))
+                long.append(ours(*timed, "compile=true", "workers=1"))
+            if name in DIVISIBLE and workers > 1:
+                divided.append(ours(*timed, "compile=true", f"workers={workers}"))
         sbx = [peer("sb3", "sbx", name, 1, work.steps // 4)] if name in ("S2", "S3") else []
-        cells = spread(sb3), *_against(sb3, short, long), _peaks(sb3, short, long)
+        cells = spread(sb3), *_against(sb3, short, long, divided), _peaks(sb3, short, long)
         row(name, *cells, f"{rate(sbx):,.0f}" if sbx else "")
 
 

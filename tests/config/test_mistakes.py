@@ -136,6 +136,7 @@ def test_an_experiment_file_that_hydra_would_misread_is_named(fails, tmp_path, c
         ("optimizer.lr=1e39", "optimizer.lr=1e+39 is not possible"),
         ("loss.value_coeff=1e39", "too large for float32"),
         ("+env.kwargs.max_episode_steps=0", "max_episode_steps=0 is not possible"),
+        ("loss=dqn data.share=0.2", "data.share has no effect without data.source"),
         ("experiment=ppo_hopper planner=ppo", "planner has no effect with loss=ppo"),
         ("hydra.run.dir=file", "file: it is no folder"),
         ("hydra.run.dir=file/run", "Not a directory"),

@@ -1,14 +1,14 @@
 """The defaults of A3C, A2C and PPO that follow from the env, or from the policy that they start
 with."""
 
-import inspect
 import math
 from collections.abc import Collection
 from typing import Any
 
 from torchpolicy.algorithms.base import Algorithm
+from torchpolicy.config.flat import assign
 from torchpolicy.config.schema import Target
-from torchpolicy.config.targets import locate
+from torchpolicy.config.targets import takes
 from torchpolicy.envs.base import BatchedEnv
 from torchpolicy.errors import UserError
 from torchpolicy.spaces.observations import is_image
@@ -42,14 +42,12 @@ class PolicyGradient(Algorithm):
             raise UserError(
                 "loss.bounds_coeff has no effect without continuous actions. Remove it."
             )
-        for key in chosen.keys() & nulls:
-            section, _, name = key.rpartition(".")
-            (values[section] if section else values)[name] = chosen[key]
+        assign(values, {key: chosen[key] for key in chosen.keys() & nulls})
 
 
 def _can_weigh_bounds(values: dict[str, Any]) -> bool:
     """A user's distribution may keep to its bounds in another way."""
-    taken = inspect.signature(locate("loss", Target.model_validate(values["loss"]))).parameters
+    taken, _ = takes("loss", Target.model_validate(values["loss"]))
     return "bounds_coeff" in taken and values["model"].get("distribution") is None
 
 

@@ -12,7 +12,7 @@ from pydantic import PositiveInt, PydanticUserError, TypeAdapter, ValidationErro
 
 from torchpolicy.config.schema import SAMPLING, Config, SortedPoints, Target
 from torchpolicy.config.settings import loss_keys, refuse_if_anothers
-from torchpolicy.config.targets import check_arguments, is_built_in, locate
+from torchpolicy.config.targets import check_arguments, is_built_in, locate, takes
 from torchpolicy.errors import UserError
 from torchpolicy.schedules import Points, interpolate
 
@@ -41,11 +41,10 @@ class Arguments(NamedTuple):
 
 def loss_of(config: Config) -> tuple[Callable[..., Any], Arguments]:
     """The algorithm's keys under `loss`, such as gamma, go only to a function that names them."""
-    taken = inspect.signature(locate("loss", config.loss)).parameters
-    hidden = loss_keys(config.algorithm) - {*taken}
+    taken, takes_any = takes("loss", config.loss)
+    hidden = loss_keys(config.algorithm) - taken
     given = {k: x for k, x in (config.loss.model_extra or {}).items() if k not in hidden}
-    takes_any = any(each.kind == each.VAR_KEYWORD for each in taken.values())
-    if not takes_any and (names := sorted(given.keys() - {*taken})):
+    if not takes_any and (names := sorted(given.keys() - taken)):
         refuse_if_anothers(f"loss.{names[0]}", config.loss.algorithm)
     return function_of("loss", Target(_target_=config.loss.target, **given), hidden)
 

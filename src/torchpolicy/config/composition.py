@@ -1,6 +1,5 @@
 """Composes a run's config with Hydra, and applies the precedence that Hydra cannot express."""
 
-import inspect
 import re
 import secrets
 from collections.abc import Iterator, Sequence
@@ -25,7 +24,7 @@ from torchpolicy.config.help import settings_help
 from torchpolicy.config.job_names import as_typed, name_jobs_by
 from torchpolicy.config.schema import Config, LossConfig, ModelConfig, Target
 from torchpolicy.config.settings import algorithm_named, loss_keys
-from torchpolicy.config.targets import locate
+from torchpolicy.config.targets import takes
 from torchpolicy.config.validation import validate
 from torchpolicy.errors import UserError
 
@@ -135,6 +134,8 @@ def make_job(
     nulls = frozenset(key for key, value in flatten(values).items() if value is None)
     if isinstance(total := values.get("total_steps"), int | float):
         algorithm.Settings.fill(values, total)
+    if algorithm.traits.needs_env and "data.source" in nulls:
+        _refuse_data_keys(typed)
     if isinstance(evaluation := values.get("eval"), dict):
         if eval_env_from_python:
             _refuse_beside("eval_env=", "eval.env.", typed)
@@ -151,6 +152,11 @@ def make_job(
 def _refuse_beside(argument: str, section: str, typed: set[str]) -> None:
     if keys := sorted(k for k in typed if k == f"{section}id" or k.startswith(f"{section}kwargs")):
         raise UserError(f"{keys[0]} has no effect together with {argument}. Remove one of them.")
+
+
+def _refuse_data_keys(typed: set[str]) -> None:
+    if keys := sorted(key for key in typed - {"data.source"} if key.startswith("data.")):
+        raise UserError(f"{keys[0]} has no effect without data.source. Add that, or remove it.")
 
 
 def is_true(key: str, value: Any) -> bool:
@@ -225,9 +231,8 @@ def _drop_inherited_arguments(values: dict[str, Any], typed: set[str], own: set[
         if f"{group}._target_" in typed:
             section, kept = values[group], {"_target_", "lr"}
             if group != "optimizer":
-                function = locate(group, Target.model_validate(section))
-                parameters = inspect.signature(function).parameters
-                if any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+                parameters, takes_any = takes(group, Target.model_validate(section))
+                if takes_any:
                     continue
                 kept |= {*parameters, *own, "algorithm"}
             kept |= {key.split(".")[1] for key in typed if key.startswith(f"{group}.")}

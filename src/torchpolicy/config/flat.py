@@ -1,6 +1,8 @@
 """A config by dotted keys, for tables."""
 
 from collections.abc import Iterable
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 
@@ -10,6 +12,13 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         is_section = isinstance(value, dict)
         flat |= flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
     return flat
+
+
+def assign(values: dict[str, Any], changes: dict[str, Any]) -> None:
+    """Sets the dotted keys of `changes`, in sections that are there already."""
+    for key, value in changes.items():
+        *sections, name = key.split(".")
+        reduce(getitem, sections, values)[name] = value
 
 
 def merged(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel
 
+from torchpolicy.config.flat import assign, flatten
 from torchpolicy.config.schema import Section, Target
 from torchpolicy.config.targets import locate
 from torchpolicy.errors import UserError, suggest
@@ -93,11 +94,9 @@ class Settings(Section):
 
 
 def fill_nulls(values: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """Each key of `defaults` is SECTION.NAME. One that `values` lacks is not added."""
-    for key, default in defaults.items():
-        section, name = key.split(".")
-        if isinstance(values.get(section), dict) and values[section].get(name, 0) is None:
-            values[section][name] = default
+    """By dotted key. One that `values` lacks is not added."""
+    flat = flatten(values)
+    assign(values, {key: x for key, x in defaults.items() if flat.get(key, 0) is None})
 
 
 def algorithm_named(name: object) -> Any:

@@ -87,6 +87,12 @@ def locate(key: str, section: Target, base: type | None = None) -> Callable[...,
     return found
 
 
+def takes(key: str, section: Target) -> tuple[set[str], bool]:
+    """The names of a section's function's parameters, and whether it accepts any other."""
+    parameters = inspect.signature(locate(key, section)).parameters
+    return {*parameters}, any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+
+
 def check_arguments(
     key: str,
     section: Target,

@@ -1,1 +1,1 @@
-"""Demonstrations: read from Minari or .npz, checked against their spaces, and written to Minari."""
+"""Logged steps: read from many formats, checked against their spaces, and written to Minari."""

@@ -1,1 +1,1 @@
-"""One interface to a batch of envs, and what implements it. Nothing here imports torch."""
+"""One interface to a batch of envs, and what implements it."""

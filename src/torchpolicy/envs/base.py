@@ -66,6 +66,7 @@ class BatchedEnv(ABC):
         self._steps, self._started = 0, np.zeros(num_envs, np.int64)
         self._returns = np.zeros(num_envs)
         self._flags_set = True
+        self._is_abandoned = False
         self.may_replay, self.replayed_steps = True, 0  # by `load_state`
         self.not_restored: str | None = None  # an attribute that `load_state` left different
         # The row whose step or reset is under way. It stays set if that fails.
@@ -202,10 +203,8 @@ class BatchedEnv(ABC):
         return self.name if row == ANY_ROW else f"{self.name} (env {self.first_row + row})"
 
     def _where(self, fault: Fault) -> str:
-        field, age = (
-            fault.name.replace("obs", "observation", 1),
-            self._steps - self._started[fault.row],
-        )
+        field = fault.name.replace("obs", "observation", 1)
+        age = self._steps - self._started[fault.row]
         return f"{field} at step {self._steps}, which is step {age} of its episode"
 
     def _unreadable(self, fault: Fault) -> UserError:
@@ -222,7 +221,13 @@ class BatchedEnv(ABC):
         except MisreadError as error:
             raise self._unreadable(error.fault) from None
 
+    def abandon(self) -> None:
+        """An error has cut short what was recording its steps, so a resume starts new episodes."""
+        self._is_abandoned = True
+
     def state(self) -> dict[str, Any]:
+        if self._is_abandoned:
+            return {"snapshot": None}
         return {
             "backend": self.backend,
             "snapshot": self._snapshot() if self.waiting_for is None else None,

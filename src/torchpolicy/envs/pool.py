@@ -12,7 +12,7 @@ from torchpolicy.envs.base import BatchedEnv, Endings
 from torchpolicy.envs.factory import arguments_of
 from torchpolicy.envs.reading import is_stock
 from torchpolicy.errors import UserError, missing_extra
-from torchpolicy.processes.children import allotted_cores
+from torchpolicy.processes.machine import allotted_cores
 from torchpolicy.spaces.leaves import Spaces
 
 NO_LIMIT = 2**31 - 1

@@ -29,7 +29,7 @@ from torchpolicy.envs.tensor_env import TensorEnv
 from torchpolicy.envs.vector import VectorEnvs
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Modes
-from torchpolicy.processes.children import allotted_cores
+from torchpolicy.processes.machine import allotted_cores
 from torchpolicy.seeding import own_global_streams
 
 log = logging.getLogger(__name__)
@@ -216,9 +216,8 @@ class EnvSource:
         make: Callable[[], Any] = self.factory
         if (version := self._tensor_version()) is not None:
             make = self._make_tensor_version
-            if (
-                version in TENSOR_VERSIONS.values() and self._version_differs
-            ):  # a user's may differ on purpose
+            # A user's version may differ on purpose.
+            if version in TENSOR_VERSIONS.values() and self._version_differs:
                 raise UserError(f"{name} has been changed.\nRemove env.backend=tensor.")
         elif not isinstance(original, TensorEnvs):
             raise UserError(

@@ -70,7 +70,6 @@ class Explorer(Stateful):
         self._holding = np.zeros(env.num_envs, int)  # for how many more steps each repeats itself
         self.is_finished = False  # then a resume spends no step on bringing the envs back
         self._unused_state: dict[str, Any] | None = None
-        self._is_whole = True
 
     def _draw(self, rng: np.random.Generator, length: int) -> Arrays:
         shape = length, self.env.num_envs
@@ -153,11 +152,12 @@ class Explorer(Stateful):
         return actions
 
     def abandon(self) -> None:
-        self._is_whole, self._cursor = False, 0
+        self.env.abandon()
+        self._cursor = 0
 
     def state(self) -> dict[str, Any]:
         return self._unused_state or {
-            "env": self.env.state() if self._is_whole else {"snapshot": None},
+            "env": self.env.state(),
             "rng": self._rng.bit_generator.state,
             "holding": [self._holding, self._recorder.noise],
             "cursor": self._cursor,

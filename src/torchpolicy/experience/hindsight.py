@@ -68,10 +68,8 @@ class Hindsight(Attributes):
 
     def relabel(self, ring: Ring, places: Places, rng: np.random.Generator) -> Arrays:
         """Single steps: the actions after one were not aimed at its new goal."""
-        batch, goals = (
-            ring.gather(places, 1, 1.0),
-            ring.read(ACHIEVED, ring.later_in_episode(rng, places)),
-        )
+        batch = ring.gather(places, 1, 1.0)
+        goals = ring.read(ACHIEVED, ring.later_in_episode(rng, places))
         achieved, terminated = batch[NEXT + ACHIEVED], batch["terminated"]
         if terminated.any():  # an ending for another reason, such as a fall, holds for any goal
             rows = terminated.nonzero()[0]

@@ -1,12 +1,12 @@
 """A replay of the latest steps, which stores each observation once and gives n-step returns."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchpolicy.errors import UserError
+from torchpolicy.processes.machine import memory_bytes
 from torchpolicy.runs.checkpoints import Apart
 from torchpolicy.runs.stateful import Stateful
 from torchpolicy.spaces.columns import NEXT
@@ -68,7 +68,7 @@ class Ring(Stateful):
         kinds = self._kinds | self._frame
         kinds |= {k: np.dtype((kinds[k].base, kinds[k].shape[1:])) for k in self._depths}
         size = self._steps * sum(kind.itemsize for kind in kinds.values())
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        memory = memory_bytes()
         try:
             if size > SHARE_OF_MEMORY * memory:
                 raise MemoryError

@@ -127,7 +127,6 @@ class Rollout(Stateful):
             self._joined = Joined(context.ranks, own, env.part, env.total)
             whole = as_tensors(self._joined.arrays)
         self._cursor = 0  # the steps of an unfinished rollout
-        self._is_whole = True
 
         self._advantages = advantages = Advantages(
             self._policy,
@@ -188,11 +187,12 @@ class Rollout(Stateful):
         return own | ({"value/explained_variance": 1 - errors / returns} if returns > 0 else {})
 
     def abandon(self) -> None:
-        self._is_whole, self._cursor = False, 0
+        self.env.abandon()
+        self._cursor = 0
 
     def state(self) -> dict[str, Any]:
         return {
-            "env": self.env.state() if self._is_whole else {"snapshot": None},
+            "env": self.env.state(),
             "rng": self.rng.bit_generator.state,
             "model_state": self._wiring.state,
             "cursor": self._cursor,

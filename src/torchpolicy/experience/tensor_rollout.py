@@ -77,9 +77,8 @@ class TensorRollout(Rollout):
         row = {name: now[name] for name in wiring.inputs | self.env.frame}
         row |= {name: chosen[name] for name in self._recorded}
         row |= {name: x for name, x in outcome.items() if name not in self._carried}
-        if (
-            self._records_next_mask
-        ):  # an episode's last one is not kept, so the one before stands in
+        if self._records_next_mask:
+            # An episode's last one is not kept, so the one before stands in.
             row[NEXT + MASK] = now[MASK].where(outcome["episode_start"][:, None], outcome[MASK])
         following = outcome | {name: chosen[output] for name, output in wiring.sources.items()}
         following["prev_reward"] = outcome["rewards"]

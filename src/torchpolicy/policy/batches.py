@@ -81,9 +81,8 @@ class BatchReader:
             )
         for name in set(batch) - {*_INPUTS, "actions", "valid", "next_obs"}:
             column = to_numpy(name, batch[name])
-            if name in ("advantages", "returns", "logp", "n_steps") or name in {"rewards"} & {
-                *needs
-            }:
+            is_rewards = name == "rewards" and name in needs
+            if is_rewards or name in ("advantages", "returns", "logp", "n_steps"):
                 column = _column(name, column, leading, np.float32)
             elif name in ("terminated", "truncated") and name in needs:
                 column = _column(name, column, leading, np.bool_)

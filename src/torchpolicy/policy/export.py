@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchpolicy.errors import UserError, missing_extra
+from torchpolicy.errors import UserError, first_line, missing_extra
 from torchpolicy.files import replacing
 from torchpolicy.policy.network import Network
 from torchpolicy.spaces.distributions import torch_dtype
@@ -58,7 +58,7 @@ def export(network: Network, path: Path) -> Path:
                 # Not one row, which would fix the batch size.
                 run = _write(module, _examples(module, rng, rows=3), file)
         except (RuntimeError, torch._dynamo.exc.TorchDynamoException) as error:
-            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            reason = first_line(error.__cause__ or error)
             raise UserError(
                 f"the model cannot be exported: {reason}\n"
                 "Replace Python branches on tensors with torch.where."
@@ -164,10 +164,11 @@ def _random_values(leaves: Leaves, rng: np.random.Generator, rows: int) -> Array
 @contextmanager
 def _quiet() -> Iterator[None]:
     """The exporters warn of their own internals. The check afterwards is what counts."""
-    logging.disable(logging.WARNING)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)

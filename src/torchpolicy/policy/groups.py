@@ -55,7 +55,7 @@ def _owner(parameter: str, configs: Mapping[str, GroupConfig]) -> str:
     return name if name in configs else ""
 
 
-class Target:
+class TargetCopy:
     """A copy of a group's module, whose weights trail the group's."""
 
     def __init__(self, model: nn.Module, name: str, group: Group) -> None:

@@ -1,7 +1,8 @@
 """Torch's optimizers, without the costs of each call that would outweigh a small model's step."""
 
 import inspect
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ def unwrapped(kind: Any) -> Any:
     return type(kind.__name__, (kind,), {x: inspect.unwrap(getattr(kind, x)) for x in names})
 
 
+def bare_step(optimizer: optim.Optimizer) -> Callable[[], object]:
+    """Making an optimizer wraps its class's `step` for the profiler again."""
+    return partial(inspect.unwrap(type(optimizer).step), optimizer)
+
+
 def is_fused_adam(optimizer: optim.Optimizer) -> bool:
     is_adam = isinstance(optimizer, optim.Adam)
     return is_adam and all(x["fused"] and not x["amsgrad"] for x in optimizer.param_groups)
@@ -26,7 +32,7 @@ def step_fused_adam(optimizer: Any) -> None:
     due = [(x, p) for x in optimizer.param_groups for p in x["params"] if p.grad is not None]
     states = [optimizer.state[weights] for _, weights in due]
     if not all(states):  # a first step creates them
-        inspect.unwrap(type(optimizer).step)(optimizer)
+        bare_step(optimizer)()
         return
     for (group, weights), state in zip(due, states, strict=True):
         kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_

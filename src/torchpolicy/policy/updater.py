@@ -12,8 +12,8 @@ from torch import Tensor, nn, optim
 from torchpolicy.config.schema import GroupConfig, OptimizerConfig
 from torchpolicy.config.targets import check_arguments, locate
 from torchpolicy.errors import DivergedError, UserError
-from torchpolicy.policy.groups import Target, split_into_groups
-from torchpolicy.policy.optimizers import is_fused_adam, step_fused_adam, unwrapped
+from torchpolicy.policy.groups import TargetCopy, split_into_groups
+from torchpolicy.policy.optimizers import bare_step, is_fused_adam, step_fused_adam, unwrapped
 
 # These treat every number alike, so one flat tensor gives the same result as many small ones.
 _ELEMENTWISE = (optim.Adam, optim.AdamW, optim.RMSprop, optim.SGD)
@@ -47,7 +47,7 @@ class Updater:
             group.weights = [self.flat[span].detach() for span in group.spans]
             group.gradients = [self._gradient[span] for span in group.spans]
         self.targets = {
-            name: Target(model, name, group)
+            name: TargetCopy(model, name, group)
             for name, group in self._groups.items()
             if group.config.target_rate is not None
         }
@@ -194,7 +194,7 @@ class Updater:
         if self._is_flat and is_fused_adam(optimizer):
             return partial(step_fused_adam, optimizer)
         if self._is_flat:
-            return partial(inspect.unwrap(type(optimizer).step), optimizer)
+            return bare_step(optimizer)
         return torch.no_grad()(optimizer.step)
 
     def state(self) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import reduction, resource_tracker
 from multiprocessing.connection import Connection
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -97,23 +96,6 @@ def stop_signals() -> list[int]:
     """Ctrl-C, a kill, a closed terminal, and the warning that submitit asks Slurm for."""
     optional = [x for x in (signal.SIGHUP, signal.SIGUSR2) if signal.getsignal(x) != signal.SIG_IGN]
     return [signal.SIGINT, signal.SIGTERM, *optional]
-
-
-def allotted_cores() -> int:
-    # Where jobs or ranks share a machine, their launcher puts each one's share here.
-    if (allotted := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        return max(int(allotted), 1)
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    with suppress(OSError, ValueError):  # a container sees all of its host's cores
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(quota // period, 1))
-    return cores
-
-
-def torchrun_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1)) if "MASTER_ADDR" in os.environ else 1
 
 
 def collect_garbage_rarely() -> None:

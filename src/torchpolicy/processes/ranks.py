@@ -13,7 +13,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from torchpolicy.errors import UserError, first_line
-from torchpolicy.processes.children import torchrun_size
+from torchpolicy.processes.machine import torchrun_size
 
 
 class Ranks:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from torchpolicy.errors import UserError, missing_extra
+from torchpolicy.errors import UserError, first_line, missing_extra
 
 # Ray reads the second as it is imported. At 0, a Ray started here listens on loopback alone.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -72,8 +72,7 @@ def _join(address: str, options: dict[str, Any]) -> None:
     try:
         ray.init(address, **options)
     except (ConnectionError, ValueError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0]
         raise UserError(
-            f"cannot join the Ray cluster at {address}: {reason}\n"
+            f"cannot join the Ray cluster at {address}: {first_line(error)}\n"
             "Check RAY_ADDRESS, or unset it to use this machine alone."
         ) from error

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from torchpolicy.config.flat import flatten, typed_values
-from torchpolicy.errors import UserError
+from torchpolicy.errors import UserError, first_line
 
 # These do not change what is learned, or only by rounding.
 _IGNORED = re.compile(
@@ -72,7 +72,7 @@ def read_run(path: Path) -> Run:
             return run if run.config else Run(path, "unreadable", "it has no .hydra/config.yaml")
         log = (path / "train.log").read_text(encoding="utf-8", errors="replace")
     except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError) as error:
-        return Run(path, "unreadable", str(error).partition("\n")[0])
+        return Run(path, "unreadable", first_line(error))
     _, failed, traceback = re.split(r" Resuming \w+ on ", log)[-1].rpartition("The run failed.")
     if failed and (errors := re.findall(r"^([\w.]+(?:Error|Exception)\b.*)", traceback, re.M)):
         run.status, run.reason = "failed", errors[-1].removeprefix("torchpolicy.errors.UserError: ")

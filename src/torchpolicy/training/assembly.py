@@ -83,10 +83,8 @@ def make_algorithm(
     if start and not start["has_critic"]:
         setup.start = start.get("training", {}).get("algorithm")
     if saved:
-        setup.steps, setup.saved = (
-            saved["training"]["record"]["steps"],
-            saved["training"]["algorithm"],
-        )
+        setup.steps = saved["training"]["record"]["steps"]
+        setup.saved = saved["training"]["algorithm"]
         if not ranks.were_saved_in(saved["training"]["algorithm"]):
             setup.stream += (setup.steps,)  # new episodes, which must not repeat the first ones
     use_threads(plan.threads(policy, config.settings.workload(config), ranks.workers))

@@ -16,7 +16,7 @@ from torchpolicy.devices import CPU
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.errors import UserError
 from torchpolicy.policy.policy import TorchPolicy
-from torchpolicy.processes.children import allotted_cores
+from torchpolicy.processes.machine import allotted_cores, memory_bytes
 from torchpolicy.processes.ranks import ALONE, Ranks
 from torchpolicy.processes.signals import StopRequest
 from torchpolicy.processes.workers import Workers
@@ -99,9 +99,8 @@ def _count_that_pays(policy: TorchPolicy, source: EnvSource) -> int:
 
 def _room() -> int:
     """For how many processes like this one the machine has cores, and twice the memory."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     size = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return max(min(allotted_cores(), os.cpu_count() or 1, memory // (2 * size)), 1)
+    return max(min(allotted_cores(), os.cpu_count() or 1, memory_bytes() // (2 * size)), 1)
 
 
 def may_drift(config: Config, has_callbacks: bool) -> bool:

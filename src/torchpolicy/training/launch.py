@@ -191,10 +191,8 @@ def _resume(overrides: list[str], given: Given) -> Outcome:
             raise UserError("eval_env= cannot be added when a run is resumed. Remove it.")
         if given.env is not None and saved["config"]["env"]["id"] is not None:
             raise UserError("env= has no effect: the run's env comes from its env.id. Remove it.")
-        origin, choices = (
-            Origin.of_run(path, resuming.is_trusted(overrides)),
-            saved["training"]["choices"],
-        )
+        origin = Origin.of_run(path, resuming.is_trusted(overrides))
+        choices = saved["training"]["choices"]
         job = resuming.make_job(saved["config"], choices, overrides, path, origin)
         record, budget = saved["training"]["record"], job.config.settings.length
         before = flatten(saved["config"])[budget] or 1

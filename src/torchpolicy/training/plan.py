@@ -15,7 +15,7 @@ from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode, Modes
 from torchpolicy.policy.hooks import Hooks
 from torchpolicy.policy.policy import TorchPolicy
-from torchpolicy.processes.children import allotted_cores
+from torchpolicy.processes.machine import allotted_cores, memory_bytes
 from torchpolicy.processes.ranks import Ranks
 from torchpolicy.spaces.leaves import Leaves, Spaces, categories
 from torchpolicy.spaces.observations import is_image
@@ -109,7 +109,7 @@ def check_memory(config: Config, env: Spaces) -> None:
     total = sum(size for size, _ in needs.values()) * (
         work.processes if config.engine == "local" else 1
     )
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = memory_bytes()
     if total > memory:
         part = max(needs, key=needs.__getitem__)
         raise UserError(

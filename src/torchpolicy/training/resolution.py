@@ -110,7 +110,7 @@ def _with_better_loss(
         config = parse(chosen)
         config.algorithm.complete(config, found.spaces, found.dataset)
     except UserError as error:
-        log.info("loss=%s may do better here, but: %s", name, str(error).partition("\n")[0])
+        log.info("loss=%s may do better here, but: %s", name, first_line(error))
         return job, found
     return other, found._replace(config=config)
 

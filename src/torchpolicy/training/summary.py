@@ -43,10 +43,8 @@ def summary(path: Path, algorithm: Algorithm, result: dict[str, Any], is_rising:
         ranks = f"--standalone --nproc-per-node={result['ranks']}"
         trainer = f"{_command('torchrun')} {ranks} -m torchpolicy"
     lines += [f"Run: {path}", "", "Next:", f"  {_command('tensorboard')} --logdir {where}"]
-    has_env, resume = (
-        config.env.id is not None and not config.eval.env.from_python,
-        f"  {trainer} train {shlex.quote(f'resume={value}')}",
-    )
+    has_env = config.env.id is not None and not config.eval.env.from_python
+    resume = f"  {trainer} train {shlex.quote(f'resume={value}')}"
     if not any(is_in_session(each.target) for each in (config.model, config.loss)):
         if stopped and (has_env or not traits.needs_env):
             lines.append(resume)

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from torchpolicy.config.job_names import as_typed, name_jobs_by
 from torchpolicy.errors import UserError
 from torchpolicy.processes import ray_session, sweep_signals
-from torchpolicy.processes.children import torchrun_size
+from torchpolicy.processes.machine import torchrun_size
 
 searches: list[Path] = []  # the folders of the Optuna sweeps that this process has started
 

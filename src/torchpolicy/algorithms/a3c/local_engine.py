@@ -8,8 +8,9 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from torchpolicy.algorithms.a3c.engine import Engine
 from torchpolicy.algorithms.a3c.shared_memory import Shared, SharedMemoryServer, share
-from torchpolicy.algorithms.a3c.worker import PUSH_TAGS, Engine, Worker
+from torchpolicy.algorithms.a3c.worker import PUSH_TAGS, Worker
 from torchpolicy.algorithms.base import Algorithm
 from torchpolicy.errors import DivergedError, UserError
 from torchpolicy.processes.children import Child

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchpolicy.algorithms.a3c.worker import PUSH_TAGS, Engine, Worker, pulled
+from torchpolicy.algorithms.a3c.engine import Engine
+from torchpolicy.algorithms.a3c.worker import PUSH_TAGS, Worker, pulled
 from torchpolicy.algorithms.base import Algorithm
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode
@@ -58,11 +59,9 @@ class RayEngine(Engine):
     def __init__(self, algorithm: Algorithm) -> None:
         super().__init__(algorithm)
         self._device = device = algorithm.setup.device
-        self._threads, workers, self._started = (
-            torch.get_num_threads(),
-            algorithm.settings.workers,
-            0,
-        )
+        self._threads = torch.get_num_threads()
+        workers = algorithm.settings.workers
+        self._started = 0
         self._pending: dict[Any, _Slot] = {}  # by the result that is awaited
         self._heard_at = time.monotonic()
         with ExitStack() as stack:
@@ -92,10 +91,8 @@ class RayEngine(Engine):
         started = actor.start.remote(
             self.new_worker(torch.device(self._device.type)), self._started
         )
-        self._pending[started], self._started = (
-            _Slot(index, actor, failed_starts),
-            self._started + 1,
-        )
+        self._pending[started] = _Slot(index, actor, failed_starts)
+        self._started += 1
 
     def advance(self) -> None:
         ray, errors = self._ray, self._ray.exceptions

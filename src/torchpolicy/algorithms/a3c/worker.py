@@ -1,24 +1,20 @@
 """An A3C worker: from the weights that it is given to a gradient. Any engine can run it."""
 
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from torchpolicy.algorithms.base import Algorithm
 from torchpolicy.algorithms.minibatches import sequences_of
 from torchpolicy.config import targets
 from torchpolicy.devices import use_threads
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.experience.collecting import needed_columns, open_rollout
 from torchpolicy.experience.rollout import Context
-from torchpolicy.fastpath import Mode, Modes
+from torchpolicy.fastpath import Modes
 from torchpolicy.policy.learner import Learner
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.processes.ranks import ALONE
@@ -79,43 +75,6 @@ class Worker:
         if self.tally.rows:
             self.tally.add_each(self.rollout.statistics())
         return self.tally.take()
-
-
-class Engine(ABC):
-    """Runs the workers, applies their gradients, and keeps the algorithm's counts."""
-
-    def __init__(self, algorithm: Algorithm) -> None:
-        assert algorithm.setup.source is not None
-        self.algorithm, self.policy, self.stop = algorithm, algorithm.policy, algorithm.setup.stop
-        self.env_name = algorithm.setup.source.batches[0].name
-        self.reports: list[Totals] = []
-        self.attr_changes: list[tuple[str, Any]] = []  # that are yet to be sent to the workers
-        self.mode = Mode.EAGER
-
-    def new_worker(self, device: torch.device) -> Callable[[int], Worker]:
-        """From the present weights. It takes the worker's index, in the worker's own process."""
-        setup, threads, steps = self.algorithm.setup, torch.get_num_threads(), self.algorithm.steps
-        assert setup.source is not None
-        policy = (
-            self.policy.state(),
-            targets.objects_in(self.policy.config.to_dict() | {"callbacks": []}),
-        )
-        return partial(Worker, *policy, setup.source, setup.modes, threads, device, steps)
-
-    @abstractmethod
-    def advance(self) -> None: ...
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-    def paused(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def finish(self) -> None:
-        return None
-
-    def results(self) -> dict[str, Any]:
-        return {}
 
 
 def pulled(policy: TorchPolicy) -> list[Tensor]:

@@ -108,12 +108,8 @@ class Cloning(Algorithm):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        policy, dataset, ranks, network = (
-            self.policy,
-            setup.dataset,
-            setup.ranks,
-            self.policy.network,
-        )
+        policy, network = self.policy, self.policy.network
+        dataset, ranks = setup.dataset, setup.ranks
         assert dataset is not None
         self._epochs = epochs = Epochs(dataset, self.config, policy.is_recurrent())
         self._batch = demonstrations.to_batch(dataset, policy)

@@ -12,7 +12,7 @@ from torchpolicy.algorithms.base import Algorithm, Setup
 from torchpolicy.algorithms.cloning.demonstrations import first_forbidden, fit_normalizers
 from torchpolicy.algorithms.minibatches import check_sequences_fit
 from torchpolicy.config.schema import Config, Section, Target
-from torchpolicy.config.settings import Settings, Traits, Workload
+from torchpolicy.config.settings import Settings, Traits, Workload, fill_nulls
 from torchpolicy.data.dataset import check_size
 from torchpolicy.envs.base import Episode
 from torchpolicy.errors import UserError
@@ -51,9 +51,8 @@ class DaggerSettings(Settings):
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
         super().fill(values, total_steps)
-        if isinstance(data := values.get("data"), dict) and data.get("expert_share", 0) is None:
-            first = 1 if values.get("init_from") is None else 0
-            data["expert_share"] = [[0, first], [max(total_steps // 4, 1), 0]]
+        first = 1 if values.get("init_from") is None else 0
+        fill_nulls(values, {"data.expert_share": [[0, first], [max(total_steps // 4, 1), 0]]})
 
     def check(self, config: Config) -> None:
         check_sequences_fit(config, self.minibatch_size)
@@ -80,7 +79,6 @@ class Labelled(Stateful):
         self.expert, self._network = actor_for(setup.expert, env), setup.policy.network
         self._rng = np.random.default_rng(algorithm.seed(Stream.ACTIONS))
         self.length = self.labels = 0
-        self._is_whole = True
 
         inputs = self._learner.wiring.inputs | {"episode_start": env.frame["episode_start"]}
         first = inputs | nearest_zero(env.actions, env.num_envs)
@@ -94,10 +92,8 @@ class Labelled(Stateful):
 
     def step(self, expert_share: float) -> list[Episode]:
         """Returns the episodes that ended."""
-        labels, by_expert = (
-            self.expert.advise(),
-            self._rng.random(self.env.num_envs) < expert_share,
-        )
+        labels = self.expert.advise()
+        by_expert = self._rng.random(self.env.num_envs) < expert_share
         self.labels += self.env.num_envs
         if first_forbidden(self._network, as_tensors(self.env.frame | labels)) is not None:
             raise UserError(
@@ -123,11 +119,11 @@ class Labelled(Stateful):
         return [x.wiring.state for x in (self._learner, self.expert) if isinstance(x, Actor)]
 
     def abandon(self) -> None:
-        self._is_whole = False
+        self.env.abandon()
 
     def state(self) -> dict[str, Any]:
         return {
-            "env": self.env.state() if self._is_whole else {"snapshot": None},
+            "env": self.env.state(),
             "rng": self._rng.bit_generator.state,
             "columns": {name: column[: self.length] for name, column in self._columns.items()},
             "memories": self._memories(),
@@ -213,11 +209,9 @@ class Dagger(Algorithm):
         if len(self._shape) == 1:
             return self._rng.integers(self.steps, size=self._shape)
         # A sequence starts from the state that the learner had there.
-        (count, steps), envs, length = (
-            self._shape,
-            self._labelled.env.num_envs,
-            self._labelled.length,
-        )
+        count, steps = self._shape
+        envs = self._labelled.env.num_envs
+        length = self._labelled.length
         firsts = self._rng.integers(max(length - steps + 1, 1), size=(count, 1))
         times = np.minimum(firsts + np.arange(steps), length - 1)
         return times * envs + self._rng.integers(envs, size=(count, 1))

@@ -14,7 +14,7 @@ from torchpolicy.algorithms.dyna.real_steps import RealSteps, steps_spent
 from torchpolicy.algorithms.dyna.settings import NULLS, DynaSettings, ppo_key
 from torchpolicy.algorithms.dyna.tabular import CountPlanner, tries_counts
 from torchpolicy.algorithms.gate import Gate
-from torchpolicy.config.flat import flatten
+from torchpolicy.config.flat import assign, flatten
 from torchpolicy.config.schema import SAMPLING, Config
 from torchpolicy.config.settings import Traits
 from torchpolicy.errors import UserError
@@ -47,9 +47,8 @@ class Dyna(Algorithm):
     def go_on_from(cls, values: dict[str, Any], nulls: Collection[str], start: Config) -> None:
         if start.loss.algorithm == "dyna_offline":
             theirs = flatten(start.to_dict())
-            for key in (NULLS.keys() & {*nulls}) - {"dynamics.updates", "imagination.iterations"}:
-                section, name = key.split(".")
-                values[section][name] = theirs[key]
+            kept = (NULLS.keys() & {*nulls}) - {"dynamics.updates", "imagination.iterations"}
+            assign(values, {key: theirs[key] for key in kept})
             if values["fine_tune"] and "fine_tune.critic_steps" in nulls:
                 values["fine_tune"]["critic_steps"] = 0  # the offline run has trained it
 

@@ -44,7 +44,7 @@ def cloned(setup: Setup) -> Arrays:
 
 
 class Behaviour(nn.Module, Stateful):
-    usual: Tensor  # the surprise that 95% of the logged actions stay under, or 1
+    usual: Tensor  # 95% of the logged actions are within this log-probability of the best; or 1
 
     def __init__(self, network: Network, calls_users_code: bool) -> None:
         super().__init__()

@@ -28,7 +28,7 @@ def count_values(leaves: Leaves) -> float:
     return count
 
 
-class Choices:
+class NumberedActions:
     """Every action of a finite space, by number."""
 
     def __init__(self, env: Spaces) -> None:
@@ -65,7 +65,7 @@ class CountModel:
     device = torch.device("cpu")
 
     def __init__(self, env: Spaces, replay: Replay, obeys_masks: bool) -> None:
-        self.choices, self._replay, self._obeys_masks = Choices(env), replay, obeys_masks
+        self.choices, self._replay, self._obeys_masks = NumberedActions(env), replay, obeys_masks
         self._obs = Leaves("obs", env.observation)
         self._numbers: dict[bytes, int] = {}
         self._rows: dict[int, list[int]] = {}  # of the replay, by pair
@@ -96,11 +96,9 @@ class CountModel:
         first, self.observed = self.observed, self._replay.size
         if first == self.observed:
             return False
-        rows, numbers, width = (
-            self._replay.rows(slice(first, None)),
-            self._numbers,
-            self.choices.size,
-        )
+        rows = self._replay.rows(slice(first, None))
+        numbers = self._numbers
+        width = self.choices.size
         met = zip(self._keys(rows), self._keys(rows, NEXT), rows["terminated"], strict=True)
         states, following = np.array(
             [

@@ -17,7 +17,7 @@ from torchpolicy.algorithms.off_policy.algorithm import SAC
 from torchpolicy.algorithms.off_policy.sampling import Share
 from torchpolicy.algorithms.off_policy.settings import ROWS_FOR_EACH_ENV, Returns, SacSettings
 from torchpolicy.config.schema import SAMPLING, Config, Fraction
-from torchpolicy.config.settings import Traits, Workload
+from torchpolicy.config.settings import Traits, Workload, fill_nulls
 from torchpolicy.errors import UserError
 from torchpolicy.experience.actor import Actor
 from torchpolicy.experience.ring import Ring
@@ -61,9 +61,8 @@ class DynaSacSettings(ModelSettings, SacSettings):
         if total_steps == 0:
             raise UserError("loss=dyna_sac needs real steps.\nFor logs alone, use loss=dyna.")
         super().fill(values, total_steps)
-        dynamics = values.get("dynamics")
-        if isinstance(dynamics, dict) and dynamics.get("every", 0) is None:
-            dynamics["every"] = min(max(total_steps // FITS, ROUND_LENGTHS[0]), ROUND_LENGTHS[1])
+        low, high = ROUND_LENGTHS
+        fill_nulls(values, {"dynamics.every": min(max(total_steps // FITS, low), high)})
 
     def check(self, config: Config) -> None:
         super().check(config)

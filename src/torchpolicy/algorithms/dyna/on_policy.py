@@ -10,7 +10,7 @@ from torchpolicy.algorithms.dyna.behaviour import Behaviour
 from torchpolicy.algorithms.dyna.dynamics import Dynamics
 from torchpolicy.algorithms.dyna.fitting import ModelFitter
 from torchpolicy.algorithms.dyna.imagination import ImaginedEnvs, Rules
-from torchpolicy.algorithms.dyna.trials import Trials
+from torchpolicy.algorithms.dyna.trials import ImaginedTrials
 from torchpolicy.algorithms.minibatches import Minibatches
 from torchpolicy.experience.replay import Replay
 from torchpolicy.experience.tensor_rollout import TensorRollout
@@ -42,7 +42,7 @@ class PpoPlanner:
         self._episodes = context.tally
         self.rollout = TensorRollout(context, self._envs, algorithm.seed(Stream.IMAGINATION))
         self._minibatches = Minibatches(algorithm, self.rollout)
-        self.trials = Trials(policy, dynamics, replay, episodes, modes, behaviour)
+        self.trials = ImaginedTrials(policy, dynamics, replay, episodes, modes, behaviour)
 
     def fit(self) -> dict[str, float]:
         seed = self._algorithm.seed(Stream.DYNAMICS, self.fitter.learner.updates)

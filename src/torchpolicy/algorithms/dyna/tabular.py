@@ -13,7 +13,7 @@ from torchpolicy.algorithms.dyna.dynamics import Dynamics
 from torchpolicy.algorithms.dyna.imitation import MINIBATCH, Imitation
 from torchpolicy.algorithms.dyna.real_steps import steps_in
 from torchpolicy.algorithms.dyna.settings import ensemble_key
-from torchpolicy.algorithms.dyna.trials import Trials
+from torchpolicy.algorithms.dyna.trials import ImaginedTrials
 from torchpolicy.errors import UserError
 from torchpolicy.experience.replay import Replay
 from torchpolicy.fastpath import Modes
@@ -56,7 +56,7 @@ class CountPlanner(Stateful):
         self._algorithm, self._replay, self._clip = algorithm, replay, config.env.reward_clip
         self.model = CountModel(policy.spaces, replay, config.env.action_masks)
         dynamics = Dynamics(policy.spaces, config, self.model)
-        self.trials = Trials(policy, dynamics, replay, episodes, Modes(compile=False))
+        self.trials = ImaginedTrials(policy, dynamics, replay, episodes, Modes(compile=False))
         self._imitation = Imitation(algorithm, replay)
         self._hopes = np.zeros((0, self.model.choices.size))  # the optimistic plan's values
         self._values = np.zeros(0)  # of the states, in the plain plan
@@ -169,7 +169,6 @@ class CountPlanner(Stateful):
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._count()
-        self._hopes, self._values, self._is_stale, self._measured, self.agreement = state[
-            "position"
-        ]
+        position = state["position"]
+        self._hopes, self._values, self._is_stale, self._measured, self.agreement = position
         self._rounds = state["updates"]

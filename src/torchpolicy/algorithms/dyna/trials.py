@@ -24,7 +24,7 @@ class Trial(NamedTuple):
     novel_share: float  # of all the steps
 
 
-class Trials:
+class ImaginedTrials:
     """Each has the same starts and the same noise, so that two policies can be compared."""
 
     def __init__(

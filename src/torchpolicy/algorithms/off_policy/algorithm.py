@@ -140,7 +140,7 @@ class OffPolicy(Algorithm):
         count = min(int(self._owed), len(self._sampler.rows))
         self._sampler.fill(count, self._shares(), gamma)
         for rows in self._sampler.rows[:count]:
-            self._learner.apply_and_log(self._learner.gradient(self.steps, rows), self.steps)
+            self._learner.step(self.steps, rows)
             self._owed -= 1
 
     def _acts_at_random(self) -> bool:

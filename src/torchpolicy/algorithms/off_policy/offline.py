@@ -92,7 +92,7 @@ class IQL(Algorithm):
         gamma = value_at(self.settings.loss.gamma, self.steps)
         self._sampler.fill(len(minibatches), [Share(self._ring, 1.0)], gamma)
         for rows in minibatches:
-            self._learner.apply_and_log(self._learner.gradient(self.steps, rows), self.steps)
+            self._learner.step(self.steps, rows)
             self.steps += rows.size
 
     def results(self) -> dict[str, Any]:

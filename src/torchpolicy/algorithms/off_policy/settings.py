@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 
 from torchpolicy.config.arguments import loss_of
 from torchpolicy.config.schema import Config, Fraction, Section
-from torchpolicy.config.settings import Settings, Workload
+from torchpolicy.config.settings import Settings, Workload, fill_nulls
 from torchpolicy.config.targets import is_built_in, locate
 from torchpolicy.data.settings import DataSource
 from torchpolicy.errors import UserError
@@ -70,16 +70,14 @@ class OffPolicySettings(SamplingSettings):
     @classmethod
     def fill(cls, values: dict[str, Any], total_steps: float) -> None:
         super().fill(values, total_steps)
-        if isinstance(replay := values.get("replay"), dict):
-            if replay.get("start", 0) is None:
-                replay["start"] = min(total_steps // 10, cls.most_random_steps)
-            if replay.get("updates_per_step", 0) is None:
-                replay["updates_per_step"] = cls.updates_per_step_for(total_steps)
-        if values["loss"].get("gamma", 0) is None:
-            values["loss"]["gamma"] = cls.gamma_for(total_steps)
-        if values["loss"].get("action_cost", 0) is None:
-            first = cls.first_action_cost if values.get("init_from") is None else 0
-            values["loss"]["action_cost"] = [[0, first], [max(total_steps * 3 // 10, 1), 0]]
+        first_cost = cls.first_action_cost if values.get("init_from") is None else 0
+        defaults = {
+            "replay.start": min(total_steps // 10, cls.most_random_steps),
+            "replay.updates_per_step": cls.updates_per_step_for(total_steps),
+            "loss.gamma": cls.gamma_for(total_steps),
+            "loss.action_cost": [[0, first_cost], [max(total_steps * 3 // 10, 1), 0]],
+        }
+        fill_nulls(values, defaults)
 
     @staticmethod
     def gamma_for(total_steps: float) -> float:
