@@ -71,6 +71,7 @@ class _Fork:
 
 def _run(arguments, cwd, environment, before, output):
     os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the server may have begun with some blocked
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
