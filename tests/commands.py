@@ -1,10 +1,11 @@
 """Runs `torchpolicy`, or another Python program, in a process group of its own."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
-import tempfile
+import time
 from pathlib import Path
 
 from shortcuts import FORKS
@@ -52,9 +53,10 @@ class _Fork:
     """As much of a `Popen` as the tests use."""
 
     def __init__(self, *given):
-        self._output = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
-        self._process = process = FORKS.Process(target=_run, args=(*given, self._output.name))
-        process.start()
+        self._output, theirs = FORKS.Pipe(duplex=False)
+        with theirs:
+            self._process = process = FORKS.Process(target=_run, args=(*given, theirs))
+            process.start()
         self.pid, self.terminate, self.kill = process.pid, process.terminate, process.kill
 
     @property
@@ -62,21 +64,25 @@ class _Fork:
         return self._process.exitcode
 
     def communicate(self, timeout=None):
-        self._process.join(timeout)
-        if self.returncode is None:
-            raise subprocess.TimeoutExpired("torchpolicy", timeout)
-        with self._output as output:
-            return output.read(), None
+        """Also waits for any descendant that could still write."""
+        chunks, deadline = [], timeout and time.monotonic() + timeout
+        while not chunks or chunks[-1]:
+            if not self._output.poll(deadline and max(deadline - time.monotonic(), 0)):
+                raise subprocess.TimeoutExpired("torchpolicy", timeout)
+            chunks.append(os.read(self._output.fileno(), 2**16))
+        self._process.join()
+        return b"".join(chunks).decode(), None
 
 
 def _run(arguments, cwd, environment, before, output):
     os.setsid()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the server may have begun with some blocked
+    multiprocessing.process._parent_process = None  # or it would act as a sweep's worker
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
     for stream in (1, 2):
-        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
+        os.dup2(output.fileno(), stream)
     sys.argv = ["torchpolicy", *arguments]
     if before is not None:
         before()

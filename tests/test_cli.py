@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from commands import command, start
+from commands import TORCHPOLICY, command, start
 from helpers import ROOT, result_of, wait_until
 
 import torchpolicy
@@ -44,7 +44,9 @@ def test_a_missing_extra_is_named(train, monkeypatch):
 )
 def test_a_signal_leaves_a_checkpoint_and_no_process(tmp_path, number, to_group, overrides):
     endless = "total_steps=1e9", "compile=false", "log_every=500", "hydra.run.dir=run"
-    process, run = start("train", *endless, *overrides, cwd=tmp_path), tmp_path / "run"
+    program = TORCHPOLICY if number == signal.SIGINT else None  # one is no fork
+    process = start("train", *endless, *overrides, cwd=tmp_path, program=program)
+    run = tmp_path / "run"
     try:
         wait_until(lambda: sum(file.stat().st_size for file in run.glob("events*")) > 500)
         children = psutil.Process(process.pid).children(recursive=True)

@@ -118,7 +118,9 @@ def memory(options: argparse.Namespace) -> None:
     """Peak MB over a run, and over one ten times as long."""
     header("Overrides", "Steps", "Peak MB", "Ten times as long")
     pong = "loss=ppo env=atari rollout_length=128 epochs=1"
-    for overrides, steps in (("loss=a2c compile=true", 100_000), (pong, 2_048)):
+    # Pinned, or the longer run would have other defaults, and build its own code.
+    a2c = "loss=a2c compile=true model.activation=tanh forgetting.returns=0"
+    for overrides, steps in ((a2c, 100_000), (pong, 2_048)):
         run = *overrides.split(), *UNEVALUATED
         ours(*run, "total_steps=1")  # fills the compile cache
         peaks = (ours(*run, f"total_steps={n}")["peak_mb"] for n in (steps, 10 * steps))

@@ -146,8 +146,10 @@ def test_there_is_no_evaluation_on_a_guess(train, capsys):
 def test_a_killed_recording_leaves_no_dataset(train, tmp_path):
     run = train("loss=a2c", "env.id=toys:Counter-v0")
     process = start("record", run, "--dataset=mine/demo-v0", "--episodes=1000000", cwd=tmp_path)
-    wait_until(lambda: any(tmp_path.glob("datasets/**/*.hdf5")))
-    process.kill(), process.communicate()
+    try:
+        wait_until(lambda: any(tmp_path.glob("datasets/**/*.hdf5")))
+    finally:
+        process.kill(), process.communicate()
     assert not minari.list_local_datasets()
     assert record(run, "mine/demo-v0").total_episodes == 3
 

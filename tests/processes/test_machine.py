@@ -26,5 +26,5 @@ def test_a_run_keeps_to_its_containers_limits(container, train):
     (container / "cpu.max").write_text("150000 100000\n")
     (container / "memory.max").write_text(f"{2**30}\n")
     assert machine.allotted_cores() == 1
-    with pytest.raises(UserError, match=r"(?s)the machine has 1\..*replay\.capacity"):
+    with pytest.raises(UserError, match=r"(?s)may use 1\.0.*replay\.capacity"):
         train("loss=dqn", "total_steps=1e8", "replay.capacity=1e8")

@@ -7,7 +7,6 @@ from levels import Curriculum, Interrupt, Level, TensorLevel
 
 import torchpolicy
 from torchpolicy import Callback, UserError
-from torchpolicy.fastpath import Program
 
 SMALL = "env.num_envs=2", "rollout_length=8", "total_steps=640", "log_every=64", "eval.every=160"
 MOVES = "callbacks=[{_target_:levels.Curriculum,after:320}]"
@@ -15,7 +14,7 @@ ENVS = {
     "sync": ["env.id=levels:Level-v0"],
     "async": ["env.id=levels:Level-v0", "env.backend=async"],
     "tensor": ["env.id=levels:TensorLevel-v0"],
-    "traced": ["env.id=levels:TensorLevel-v0", "compile=true"],
+    "compiled": ["env.id=levels:TensorLevel-v0", "compile=true"],
     "buffer": ["env.id=levels:TensorLevel-v0", "+env.kwargs.as_buffer=true", "compile=true"],
 }
 
@@ -31,9 +30,7 @@ def run_with(folder, *overrides, **arguments):
 @pytest.mark.parametrize(
     ("loss", "env"), [*(("ppo", env) for env in ENVS), *(("a3c", env) for env in list(ENVS)[:3])]
 )
-def test_a_curriculum_changes_every_training_env_and_no_other(train, monkeypatch, loss, env):
-    if env == "traced":  # each value needs a new graph, and builds would only take longer
-        monkeypatch.setattr(Program, "_compile", lambda *_: False)
+def test_a_curriculum_changes_every_training_env_and_no_other(train, loss, env):
     run = train(f"loss={loss}", *SMALL, *ENVS[env], MOVES)
     logged = scalars(run)
     assert {x for step, x in logged["episode/return"] if step <= 320} == {4}

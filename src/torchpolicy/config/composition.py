@@ -134,7 +134,7 @@ def make_job(
     nulls = frozenset(key for key, value in flatten(values).items() if value is None)
     if isinstance(total := values.get("total_steps"), int | float):
         algorithm.Settings.fill(values, total)
-    if algorithm.traits.needs_env and "data.source" in nulls:
+    if algorithm.traits.needs_env and "data.source" in nulls - typed:  # a sweep may type null
         _refuse_data_keys(typed)
     if isinstance(evaluation := values.get("eval"), dict):
         if eval_env_from_python:
@@ -155,7 +155,7 @@ def _refuse_beside(argument: str, section: str, typed: set[str]) -> None:
 
 
 def _refuse_data_keys(typed: set[str]) -> None:
-    if keys := sorted(key for key in typed - {"data.source"} if key.startswith("data.")):
+    if keys := sorted(key for key in typed if key.startswith("data.")):
         raise UserError(f"{keys[0]} has no effect without data.source. Add that, or remove it.")
 
 

@@ -77,8 +77,8 @@ class Ring(Stateful):
         except MemoryError:
             fitting = int(self._steps * memory / 2 / max(size, memory))
             raise UserError(
-                f"a {self._name} of {self._steps:,} steps would take {size / 2**30:,.1f} GiB, and "
-                f"the machine has {memory / 2**30:,.0f}.\nSet replay.capacity={fitting} or less."
+                f"a {self._name} of {self._steps:,} steps would take {size / 2**30:,.1f} GiB, but "
+                f"this run may use {memory / 2**30:,.1f}.\nSet replay.capacity={fitting} or less."
             ) from None
 
     def _rows(self, positions: np.ndarray, lanes: np.ndarray) -> np.ndarray:

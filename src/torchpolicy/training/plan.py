@@ -113,6 +113,6 @@ def check_memory(config: Config, env: Spaces) -> None:
     if total > memory:
         part = max(needs, key=needs.__getitem__)
         raise UserError(
-            f"this run needs at least {total / 2**30:,.0f} GiB of memory, most of it for {part}, "
-            f"but the machine has {memory / 2**30:,.0f}.\nLower {needs[part][1]}."
+            f"this run needs at least {total / 2**30:,.1f} GiB of memory, most of it for {part}, "
+            f"but may use only {memory / 2**30:,.1f}.\nLower {needs[part][1]}."
         )
