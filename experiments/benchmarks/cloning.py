@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
@@ -34,13 +35,14 @@ def cloning_speed(options: argparse.Namespace) -> None:
     """S5: samples per second on 17 -> 6 in minibatches of 256, and how that scales."""
     with tempfile.TemporaryDirectory() as folder:
         files = {n: synthetic(Path(folder, f"{n}.npz"), n) for n in (10_000, 100_000, 1_000_000)}
-        threads = max((1, 2), key=lambda count: rate([peer("imitation", files[100_000], count)]))
+        their_run = partial(peer, "d3rlpy", "bc", files[100_000])
+        threads = max((1, 2), key=lambda count: rate([their_run(count, 200)]))
         theirs, mine = [], []
         for _ in range(options.repeats):
-            theirs.append(peer("imitation", files[100_000], threads))
+            theirs.append(their_run(threads, 1000))
             same_work = "loss=bc", f"data.source={files[100_000]}", "data.validation_ratio=0"
             mine.append(ours(*same_work))
-        header("imitation", "torchpolicy", "Ratio")
+        header("d3rlpy", "torchpolicy", "Ratio")
         row(
             spread(theirs),
             f"{spread(mine)}, {mine[0]['update_mode']}",

@@ -64,11 +64,11 @@ def offline(options: argparse.Namespace) -> None:
 def iql_speed(options: argparse.Namespace) -> None:
     """S11: samples a second beside d3rlpy, at its sizes; and with our defaults."""
     file = _logs("hopper", "mediocre")
-    threads = max({1, min(CORES, 8)}, key=lambda count: rate([peer("d3rlpy", file, count, 200)]))
+    threads = max({1, min(CORES, 8)}, key=lambda n: rate([peer("d3rlpy", "iql", file, n, 200)]))
     common, sizes = ("loss=iql", f"data.source={file}", "epochs=2"), _D3RLPY_IQL.split()
     sides: list[list[dict]] = [[], [], [], []]
     for _ in range(options.repeats):
-        sides[0].append(peer("d3rlpy", file, threads, 600))
+        sides[0].append(peer("d3rlpy", "iql", file, threads, 600))
         sides[1].append(ours(*common, *sizes))
         sides[2].append(ours(*common, *sizes, "compile=true"))
         sides[3].append(ours(*common, "compile=true"))

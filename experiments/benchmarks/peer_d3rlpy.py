@@ -1,6 +1,6 @@
-"""Times d3rlpy's IQL on a .npz file, in its own environment. Prints JSON last.
+"""Times d3rlpy's IQL or cloning on a .npz file, in its own environment. Prints JSON last.
 
-Arguments: FILE THREADS UPDATES
+Arguments: iql|bc FILE THREADS UPDATES
 """
 
 import json
@@ -12,11 +12,17 @@ import d3rlpy
 import numpy as np
 import torch
 
-torch.set_num_threads(int(sys.argv[2]))
-with np.load(sys.argv[1]) as file:
+loss, path, threads, updates = *sys.argv[1:3], *map(int, sys.argv[3:])
+torch.set_num_threads(threads)
+with np.load(path) as file:
     names = "observations", "actions", "rewards", "terminals", "timeouts"
-    dataset = d3rlpy.dataset.MDPDataset(*(file[name].astype(np.float32) for name in names))
-learner, updates = d3rlpy.algos.IQLConfig(batch_size=256).create(device="cpu"), int(sys.argv[3])
+    zeros = np.zeros(len(file["actions"]))
+    dataset = d3rlpy.dataset.MDPDataset(*(file.get(x, zeros).astype(np.float32) for x in names))
+config = d3rlpy.algos.IQLConfig(batch_size=256)
+if loss == "bc":  # with our network
+    encoder = d3rlpy.models.VectorEncoderFactory([64, 64], "tanh")
+    config = d3rlpy.algos.BCConfig(batch_size=256, encoder_factory=encoder)
+learner = config.create(device="cpu")
 with tempfile.TemporaryDirectory() as folder:
     logs = d3rlpy.logging.TensorboardAdapterFactory(folder)
     for count in (10, updates):  # the first builds it
