@@ -139,12 +139,12 @@ def finished(name: str) -> list[Path]:
 
 
 def curves(options: argparse.Namespace) -> None:
-    """Draws docs/curves-ENV.png from the runs that `returns` left in outputs/benchmarks."""
+    """Draws curves-ENV.png in outputs/benchmarks, from the runs that `returns` left there."""
     for env, names in CURVES.items():
         groups = {LEARNING[name][1]: finished(name) for name in names}
         if all(groups.values()):
             with_dyna = any("dyna" in name for name in names)
-            draw(groups, file := ROOT / f"docs/curves-{env}.png", env, log_steps=with_dyna)
+            draw(groups, file := RUNS / f"curves-{env}.png", env, log_steps=with_dyna)
             print(file)
         else:
             print(f"{env} needs `returns --only {' '.join(names)}` first.")

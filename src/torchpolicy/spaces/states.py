@@ -69,7 +69,7 @@ class States(nn.Module):
     def decode(self, vector: Tensor, logits: Tensor, noise: Mapping[str, Tensor]) -> Tensors:
         """The next state's leaves. Without `noise`, each choice takes its most likely value."""
         decoded = {}
-        for name, part in zip(self._boxes, vector.split(self._sizes or 1, dim=1), strict=False):
+        for name, part in zip(self._boxes, vector.split(self._sizes or [0], dim=1), strict=False):
             decoded[name] = part if self.leaves[name].dtype.kind == "f" else part.round()
         for name, choice, share in self._split(logits):
             drawn = noise.get(f"noise.{name}")
@@ -94,7 +94,7 @@ class States(nn.Module):
         return _joined([choice.probabilities(share) for _, choice, share in self._split(logits)])
 
     def _split(self, logits: Tensor) -> list[tuple[str, Categorical, Tensor]]:
-        shares = logits.split([part.num_outputs for part in self._choices.values()] or 1, dim=-1)
+        shares = logits.split([part.num_outputs for part in self._choices.values()] or [0], dim=-1)
         return list(zip(self._choices, self._choices.values(), shares, strict=False))
 
 
