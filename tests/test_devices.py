@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 from helpers import configure, make_batch, make_policy, result_of
 from pretend_gpu import PretendGpu
+from torch.fx.experimental.proxy_tensor import make_fx
 from toys import Camera, Masked, Strict
 
 import torchpolicy
@@ -13,6 +14,8 @@ from torchpolicy import TorchPolicy, UserError
 from torchpolicy.algorithms.a3c.shared_memory import SharedMemoryServer, share
 from torchpolicy.algorithms.a3c.worker import Worker
 from torchpolicy.envs.source import EnvSource
+from torchpolicy.spaces.leaves import Spaces
+from torchpolicy.spaces.states import States
 
 HYBRID = spaces.Dict(a=spaces.Box(-1, 1, (2,)), b=spaces.MultiDiscrete([2, 3]))
 DYNA = "loss=dyna total_steps=40 dynamics.every=20 dynamics.updates=2 imagination.iterations=1 "
@@ -160,3 +163,11 @@ def test_asking_for_a_gpu_that_is_not_there_is_an_error(train, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(UserError, match=r"needs a GPU, but .*\nUse device=cpu"):
         train("device=cuda")
+
+
+@pytest.mark.parametrize("space", [spaces.Box(-1, 1, (2,)), spaces.Discrete(2)])
+def test_a_state_of_one_kind_can_be_traced_as_it_is_for_a_gpu(space):
+    states = States(Spaces(space, spaces.Discrete(2)))
+    parts = torch.ones(3, states.size), torch.ones(3, states.num_logits)
+    decode = make_fx(lambda *x: states.decode(*x, {}), None, "fake", _allow_non_fake_inputs=True)
+    torch.testing.assert_close(decode(*parts)(*parts), states.decode(*parts, {}))
