@@ -13,6 +13,7 @@ import torchpolicy
 from torchpolicy import TorchPolicy, UserError
 from torchpolicy.algorithms.a3c.shared_memory import SharedMemoryServer, share
 from torchpolicy.algorithms.a3c.worker import Worker
+from torchpolicy.algorithms.base import Setup
 from torchpolicy.envs.source import EnvSource
 from torchpolicy.spaces.leaves import Spaces
 from torchpolicy.spaces.states import States
@@ -75,9 +76,35 @@ def test_training_on_the_gpu_matches_the_cpu_and_checkpoints_move(gpu, train, ov
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_graphs_train_as_eager_mode_does(train):
     options = "loss=ppo", "env.backend=tensor", "device=cuda", "total_steps=2048", "epochs=2"
-    runs = [train(*options, f"compile={choice}") for choice in ("auto", "false")]
-    assert [result_of(run)["update_mode"] for run in runs] == ["traced", "eager"]
-    assert_close(*runs)
+    runs = [train(*options, f"compile={choice}") for choice in ("false", "auto", "true")]
+    assert [result_of(run)["update_mode"] for run in runs] == ["eager", "traced", "compiled"]
+    for run in runs[1:]:
+        assert "eagerly" not in (run / "train.log").read_text()
+        assert_close(run, runs[0])
+
+
+@pytest.mark.parametrize(
+    ("env", "mean", "std"), [("CartPole-v1", np.euler_gamma, np.pi / 6**0.5), ("Pendulum-v1", 0, 1)]
+)
+def test_a_large_rollout_draws_new_numbers_on_the_gpu(gpu, env, mean, std):
+    sizes = "env.num_envs=4096", "rollout_length=8", "minibatch_size=10000", "epochs=1"
+    config = configure("loss=ppo", f"env.id={env}", "env.backend=tensor", "compile=false", *sizes)
+    source = EnvSource(config.env)
+    policy = TorchPolicy(source.open(1, lambda row: 0).spaces, config).to("cuda")
+    algorithm, draws = config.algorithm(Setup(policy, source, policy.modes)), []
+    for _ in range(3):
+        algorithm.advance()
+        order = torch.cat(algorithm.minibatches._rows)
+        drawn = [algorithm.rollout._buffers[name][:-1] for name in ("noise", "env_start")]
+        draws.append([x.cpu().numpy().copy() for x in (*drawn, order)])
+    for noise, starts, order in draws:
+        assert (noise.mean(), noise.std()) == pytest.approx((mean, std), abs=0.03)
+        low, high = np.array(algorithm.rollout.env.simulator.env.first_states)
+        shares = (starts - low) / (high - low)
+        assert (shares.mean(), shares.var()) == pytest.approx((1 / 2, 1 / 12), abs=0.02)
+        assert (starts[0] != starts[1]).mean() > 0.99
+        assert sorted(order) == [*range(32_768)]
+    assert all((x != y).mean() > 0.99 for x, y in zip(*draws[1:], strict=True))
 
 
 @pytest.mark.parametrize("model", ["auto", "gru"])

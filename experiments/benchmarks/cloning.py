@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import mean
 
 import numpy as np
-from launch import QUICK_PPO, evaluated, measured, ours, peer, side_by_side
+from launch import QUICK_PPO, best_threads, evaluated, measured, ours, peer, side_by_side
 from tables import header, over_seeds, rate, row, spread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from workloads import random_return
@@ -36,7 +36,7 @@ def cloning_speed(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         files = {n: synthetic(Path(folder, f"{n}.npz"), n) for n in (10_000, 100_000, 1_000_000)}
         their_run = partial(peer, "d3rlpy", "bc", files[100_000])
-        threads = max((1, 2), key=lambda count: rate([their_run(count, 200)]))
+        threads = best_threads(lambda count: their_run(count, 200))
         theirs, mine = [], []
         for _ in range(options.repeats):
             theirs.append(their_run(threads, 1000))

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from statistics import mean
 
-from launch import CORES, chosen, evaluated, measured, ours, peer, side_by_side
+from launch import best_threads, chosen, evaluated, measured, ours, peer, side_by_side
 from learning import RUNS
 from tables import header, over_seeds, rate, row, spread
 from workloads import random_return
@@ -64,7 +64,7 @@ def offline(options: argparse.Namespace) -> None:
 def iql_speed(options: argparse.Namespace) -> None:
     """S11: samples a second beside d3rlpy, at its sizes; and with our defaults."""
     file = _logs("hopper", "mediocre")
-    threads = max({1, min(CORES, 8)}, key=lambda n: rate([peer("d3rlpy", "iql", file, n, 200)]))
+    threads = best_threads(lambda count: peer("d3rlpy", "iql", file, count, 200))
     common, sizes = ("loss=iql", f"data.source={file}", "epochs=2"), _D3RLPY_IQL.split()
     sides: list[list[dict]] = [[], [], [], []]
     for _ in range(options.repeats):

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+from tables import rate
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 CORES = os.cpu_count() or 1
@@ -61,6 +63,11 @@ def peer(name: str, *arguments: object, **environment: str) -> dict:
     command = [python_with(name.partition("_")[0]), f"peer_{name}.py", *map(str, arguments)]
     last, usage = measured(command, **environment)
     return json.loads(last) | usage
+
+
+def best_threads(trial: Callable[[int], dict]) -> int:
+    """Of one and all, the count with which a peer's short `trial` is faster."""
+    return max({1, min(CORES, 8)}, key=lambda count: rate([trial(count)]))
 
 
 @cache

@@ -3,10 +3,11 @@
 import argparse
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from launch import CORES, ROOT, UNEVALUATED, chosen, ours, peer
+from launch import ROOT, UNEVALUATED, best_threads, chosen, ours, peer
 from learning import LEARNING, RUNS, finished
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
@@ -47,7 +48,7 @@ def off_policy_speed(options: argparse.Namespace) -> None:
         def their_run(library: str, threads: int, steps: int = theirs, task=(loss, env)) -> dict:
             return peer("sb3", "off_policy", library, *task, threads, steps)
 
-        threads = max({1, min(CORES, 8)}, key=lambda n: rate([their_run("sb3", n, theirs // 5)]))
+        threads = best_threads(partial(their_run, "sb3", steps=theirs // 5))
         sides: list[list[dict]] = [[], [], [], []]
         for _ in range(options.repeats):
             sides[0].append(their_run("sb3", threads))

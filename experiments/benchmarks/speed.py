@@ -4,7 +4,7 @@ import argparse
 import sys
 import tempfile
 
-from launch import CORES, UNEVALUATED, chosen, measured, ours, peer
+from launch import CORES, UNEVALUATED, best_threads, chosen, measured, ours, peer
 from tables import header, rate, row, spread
 from workloads import GPU_WORKLOADS, TENSOR_WORKLOADS, WORKLOADS
 
@@ -37,11 +37,8 @@ def speed(options: argparse.Namespace) -> None:
     header("Workload", "SB3", "Traced", "Compiled", "On every core", "Peak MB of each", "SBX")
     for name, work in chosen(WORKLOADS, options.only).items():
         timed = *work.overrides(), *UNEVALUATED, f"total_steps={work.steps}"
-        # The peer's better thread count is found once, on a short trial.
-        threads = max(
-            {1, min(CORES, 8)},
-            key=lambda count: rate([peer("sb3", "sb3", name, count, work.steps // 20)]),
-        )
+        trial = work.steps // 20
+        threads = best_threads(lambda count, x=name, n=trial: peer("sb3", "sb3", x, count, n))
         sb3, short, long, divided = [], [], [], []
         workers = min(CORES, 8, work.num_envs)
         for _ in range(options.repeats):
@@ -76,14 +73,15 @@ def gpu(options: argparse.Namespace) -> None:
     if measured([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])[0] == "0":
         print("Not measured: torch finds no GPU.")
         return
-    header("Workload", "All-JAX", "CUDA graphs")
+    header("Workload", "All-JAX", "Traced", "Compiled")
     for name, work in chosen(GPU_WORKLOADS, options.only).items():
         timed = *work.overrides("tensor"), *UNEVALUATED, "device=cuda", f"total_steps={work.steps}"
-        jax, mine = [], []
+        jax, short, long = [], [], []
         for _ in range(options.repeats):
             jax.append(peer("jax", name, work.steps, JAX_PLATFORMS="cuda"))
-            mine.append(ours(*timed))
-        row(name, spread(jax), *_against(jax, mine))
+            short.append(ours(*timed))
+            long.append(ours(*timed, "compile=true"))
+        row(name, spread(jax), *_against(jax, short, long))
 
 
 def backends(options: argparse.Namespace) -> None:

@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_info
 from torch import Tensor
 
 CPU = torch.device("cpu")
+MOST_ROWS_DRAWN_ON_HOST = 16_384
 
 
 def use_threads(count: int) -> None:
@@ -40,3 +41,8 @@ def _stop_spinning() -> None:
 
 def moved(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     return tensors if device == CPU else {name: x.to(device) for name, x in tensors.items()}
+
+
+def draws_on(device: torch.device, rows: int) -> bool:
+    """NumPy gives a seed the same numbers on any device, but a GPU would wait for this many."""
+    return device != CPU and rows > MOST_ROWS_DRAWN_ON_HOST

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
 from torchpolicy.algorithms.fine_tuning import Trials
@@ -22,7 +21,7 @@ from torchpolicy.experience.collecting import needed_columns, open_rollout
 from torchpolicy.experience.controller import Expert
 from torchpolicy.experience.rollout import Context, Rollout
 from torchpolicy.fastpath import Mode, Modes
-from torchpolicy.policy.learner import Learner
+from torchpolicy.policy.learner import Learner, Rows
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.processes.ranks import ALONE, Ranks
 from torchpolicy.processes.signals import StopRequest
@@ -112,7 +111,7 @@ class Algorithm(ABC):
         self._rollouts.append(open_rollout(self.rollout_context(*columns), self.setup.source, seed))
         return self._rollouts[-1]
 
-    def learner_on(self, batch: Tensors, minibatches: Iterable[np.ndarray | None] = ()) -> Learner:
+    def learner_on(self, batch: Tensors, minibatches: Iterable[Rows] = ()) -> Learner:
         """Each call gives a learner of its own. They share the loss and the optimizer."""
         parts = self.policy.objective, self.policy.updater, self.setup.modes.learning
         self._learners.append(Learner(*parts, batch, minibatches, self.setup.ranks, self.tally))

@@ -12,10 +12,11 @@ from torchpolicy.algorithms.base import Algorithm
 from torchpolicy.algorithms.kl_limit import movement, next_rate_limit
 from torchpolicy.config.schema import Config
 from torchpolicy.config.settings import Workload
+from torchpolicy.devices import draws_on
 from torchpolicy.errors import UserError
 from torchpolicy.experience.advantages import Discounts
 from torchpolicy.experience.rollout import Rollout, RolloutSettings
-from torchpolicy.policy.learner import Gradient
+from torchpolicy.policy.learner import Gradient, Rows
 from torchpolicy.policy.policy import TorchPolicy
 from torchpolicy.seeding import Stream
 
@@ -88,14 +89,19 @@ class Minibatches:
             self._units = sequences_of(policy, rollout, size)
         self._shuffled = self._units.copy()
         self._parts = near_equal_parts(self._shuffled, size)
-        self._rows: list[np.ndarray | None] = [*self._parts]
+        self._rows: list[Rows] = [*self._parts]
         self._shares: list[float | None] = [None] * len(self._parts)
+        self._on_device: Tensor | None = None  # in place of `_shuffled`
+        device = rollout.batch["logits"].device
         if self._ranks.workers > 1:
             for index, part in enumerate(self._parts):
                 own, self._shares[index] = self._ranks.part_of(len(part))
                 self._rows[index] = part[own]
         elif self._parts[0].shape == (rollout.size,):
             self._rows = [None]
+        elif self._ranks.size == 1 and draws_on(device, rollout.size):
+            self._on_device = torch.from_numpy(self._shuffled).to(device)
+            self._rows = [*self._on_device.split([*map(len, self._parts)])]
         self._batch = dict(rollout.batch)
         if self._ranks.size > 1 and policy.config.loss.options.get("normalize_advantages"):
             self._batch["advantage_moments"] = torch.ones(2, dtype=torch.float32)
@@ -121,7 +127,7 @@ class Minibatches:
         """Adds to `kls` that of each minibatch. False if `target_kl` has ended it."""
         learner, limit = self._learner, self._settings.loss.target_kl
         if len(self._parts) > 1:
-            self._shuffled[...] = self.rng.permutation(self._units)  # the parts are views of it
+            self._shuffle()
         shared = self._advantage_moments() if "advantage_moments" in self._batch else None
         for index, rows in enumerate(self._rows):
             if shared is not None:
@@ -133,6 +139,13 @@ class Minibatches:
                     return False
             learner.apply_and_log(gradient, timestep)
         return True
+
+    def _shuffle(self) -> None:
+        """In place, since the minibatches' rows are views."""
+        if (units := self._on_device) is None:
+            self._shuffled[...] = self.rng.permutation(self._units)
+        else:
+            units.copy_(units[torch.randperm(len(units), device=units.device)])
 
     def _advantage_moments(self) -> Tensor:
         """The mean and deviation of each minibatch, over all the ranks' parts of it."""

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
+from omegaconf._utils import get_omega_conf_dumper
 
 from torchpolicy.config import references
 from torchpolicy.config.flat import flatten
@@ -50,7 +52,7 @@ class Job:
     folders: tuple[str, ...] = ()  # of the user's own config files
 
     def hydra_files(self, config: Config) -> dict[str, str]:
-        files = {"config.yaml": OmegaConf.to_yaml(config.to_dict())}
+        files = {"config.yaml": _as_yaml(config.to_dict())}
         if self.hydra_settings is not None:
             files["hydra.yaml"] = self.hydra_settings
             files["overrides.yaml"] = OmegaConf.to_yaml(self.overrides)
@@ -118,13 +120,9 @@ def make_job(
     for name in ("model", "optimizer", "schedule"):  # that group's keys have read them
         values.pop(f"{name}_defaults", None)
     trusts = is_true("trust", values.pop("trust", False))
-    algorithm = algorithm_named(name := values["loss"].get("algorithm"))
+    algorithm = algorithm_named(values["loss"].get("algorithm"))
     _drop_inherited_arguments(values, typed, loss_keys(algorithm))
-    if keys := sorted(typed & {*algorithm.Settings.unused}):
-        length = algorithm.Settings.length
-        raise UserError(
-            f"{keys[0]} has no effect with loss={name}, whose length is `{length}`. Remove it."
-        )
+    refuse_unused(values, typed)
     has_dataset = isinstance(data := values.get("data"), dict) and data.get("source")
     if has_dataset and algorithm.traits.needs_env and not typed & {"env", "env.id", "experiment"}:
         values["env"]["id"] = None  # the dataset's, rather than the default
@@ -134,8 +132,6 @@ def make_job(
     nulls = frozenset(key for key, value in flatten(values).items() if value is None)
     if isinstance(total := values.get("total_steps"), int | float):
         algorithm.Settings.fill(values, total)
-    if algorithm.traits.needs_env and "data.source" in nulls - typed:  # a sweep may type null
-        _refuse_data_keys(typed)
     if isinstance(evaluation := values.get("eval"), dict):
         if eval_env_from_python:
             _refuse_beside("eval_env=", "eval.env.", typed)
@@ -143,10 +139,15 @@ def make_job(
         stops = any(evaluation.get(key) is not None for key in ("stop_at", "patience"))
         if stops and evaluation.get("every") == 0 and "eval.every" not in typed:
             evaluation["every"] = None  # the loss's default is to evaluate only at the end
-    yaml = OmegaConf.to_yaml({"hydra": OmegaConf.to_container(settings)})
+    text = _as_yaml({"hydra": OmegaConf.to_container(settings, enum_to_str=True)})
     folders = tuple(str(each) for each in _folders(settings) if each.resolve() != CONF.resolve())
     path = path.expanduser().absolute()
-    return Job(validate(values), path, overrides, choices, yaml, trusts, nulls, folders)
+    return Job(validate(values), path, overrides, choices, text, trusts, nulls, folders)
+
+
+def _as_yaml(values: dict[str, Any]) -> str:
+    """As `OmegaConf.to_yaml`, which would first spend longer on making a node of every value."""
+    return yaml.dump(values, Dumper=get_omega_conf_dumper(), allow_unicode=True, sort_keys=False)
 
 
 def _refuse_beside(argument: str, section: str, typed: set[str]) -> None:
@@ -154,8 +155,17 @@ def _refuse_beside(argument: str, section: str, typed: set[str]) -> None:
         raise UserError(f"{keys[0]} has no effect together with {argument}. Remove one of them.")
 
 
-def _refuse_data_keys(typed: set[str]) -> None:
-    if keys := sorted(key for key in typed if key.startswith("data.")):
+def refuse_unused(values: dict[str, Any], typed: set[str]) -> None:
+    algorithm = algorithm_named(name := values["loss"].get("algorithm"))
+    if keys := sorted(typed & {*algorithm.Settings.unused}):
+        length = algorithm.Settings.length
+        raise UserError(
+            f"{keys[0]} has no effect with loss={name}, whose length is `{length}`. Remove it."
+        )
+    # A sweep may type null for some of its jobs.
+    lacks_data = flatten(values).get("data.source", "") is None and "data.source" not in typed
+    keys = sorted(key for key in typed if key.startswith("data."))
+    if keys and lacks_data and algorithm.traits.needs_env:
         raise UserError(f"{keys[0]} has no effect without data.source. Add that, or remove it.")
 
 
@@ -184,8 +194,8 @@ def _plain(cfg: DictConfig, key: Any) -> Any:
 
 def _keep_references(values: dict[str, Any], cfg: DictConfig) -> None:
     """In the arguments for users' code, puts `${oc.env:NAME}` back in place of the text it gave."""
-    unresolved: Any = OmegaConf.to_container(cfg)
-    unread = references.unread(OmegaConf.to_yaml({key: unresolved[key] for key in values}))
+    unresolved: Any = OmegaConf.to_container(cfg, enum_to_str=True)
+    unread = references.unread(_as_yaml({key: unresolved[key] for key in values}))
     if unread is None:
         return
 

@@ -81,6 +81,7 @@ def make_job(
                 raise _refusal(key, path)
         if values != before:
             changes.append(override.input_line)
+    composition.refuse_unused(values, {*map(composition.key_of, changes)})
     settings.fill(values, config.total_steps)
     typed = {composition.key_of(each) for each in overrides}
     origin.check(parse(values), *(key for key in WATCHING if key not in typed))

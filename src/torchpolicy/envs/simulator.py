@@ -55,9 +55,12 @@ class Simulator(nn.Module):
     def first_states(self, rng: np.random.Generator, count: int, prefix: str = STATE) -> Arrays:
         return self._arrays("reset", prefix, rng, count)
 
+    def noise(self, rng: np.random.Generator, count: int) -> Arrays:
+        return self._arrays("noise", NOISE, rng, count)
+
     def draw(self, rng: np.random.Generator, count: int) -> Arrays:
         """For `count` steps: their noise, and the start that follows each if it ends an episode."""
-        return self._arrays("noise", NOISE, rng, count) | self.first_states(rng, count, START)
+        return self.noise(rng, count) | self.first_states(rng, count, START)
 
     def _attributes(self) -> dict[str, Any]:
         return vars(self.env) | self.env._buffers

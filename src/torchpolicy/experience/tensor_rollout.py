@@ -11,10 +11,11 @@ from torchpolicy.devices import CPU, moved
 from torchpolicy.envs.simulator import FINAL
 from torchpolicy.envs.tensor import TensorEnvs
 from torchpolicy.experience.actor import Wiring, bind
+from torchpolicy.experience.draws import redraw
 from torchpolicy.experience.rollout import Context, Rollout
 from torchpolicy.fastpath import Program
 from torchpolicy.spaces.columns import NEXT, matching
-from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors, as_tensors
+from torchpolicy.spaces.leaves import Leaves, Tensors, as_tensors
 from torchpolicy.spaces.masks import MASK
 
 _BUFFER = "buffer."
@@ -38,7 +39,8 @@ class TensorRollout(Rollout):
         saved = {name: tensor.clone() for name, tensor in self._carried.items()}
 
         rng = np.random.default_rng(0)
-        drawn = moved(as_tensors(self._draw(rng, rng, env.num_envs)), device)
+        first = network.distribution.noise(rng, env.num_envs) | simulator.draw(rng, env.num_envs)
+        drawn = moved(as_tensors(first), device)
         self._drawn = list(drawn)
         torch_rng = torch.get_rng_state()
         columns, _ = self._transition({k: x.clone() for k, x in saved.items()} | drawn)
@@ -47,6 +49,7 @@ class TensorRollout(Rollout):
         super().__init__(context, env, self._wiring, columns | drawn, seed)
         for name, tensor in drawn.items():  # legal values, for the trial runs
             self._buffers[name][:] = tensor
+        self._episodes = self.size  # that the last rollout ended, or the most that the first can
 
         cursor = torch.zeros(1, dtype=torch.int64, device=device)
         inputs = {_BUFFER + name: buffer for name, buffer in self._buffers.items()}
@@ -63,10 +66,6 @@ class TensorRollout(Rollout):
 
         final = {k: saved[k] for k in self._wiring.inputs if k != "episode_start"}
         self._final_value = bind(network, final, ["value"], modes.acting)
-
-    def _draw(self, actions: np.random.Generator, envs: np.random.Generator, rows: int) -> Arrays:
-        noise = self._policy.network.distribution.noise(actions, rows)
-        return noise | self.env.simulator.draw(envs, rows)
 
     def _transition(self, now: Tensors) -> tuple[Tensors, Tensors]:
         """What to record of one step, and what to carry to the next."""
@@ -97,8 +96,8 @@ class TensorRollout(Rollout):
 
     def _fill(self) -> bool:
         env, buffers, apart = self.env, self._buffers, self._policy.device != CPU
-        for name, drawn in as_tensors(self._draw(self.rng, env.rng, self.size)).items():
-            buffers[name][:-1] = drawn.unflatten(0, (self._length, -1))[:, env.part]
+        drawn = {name: buffers[name][:-1] for name in self._drawn}
+        redraw(drawn, self._policy.network.distribution, env, self.rng, self._episodes)
         if apart:
             for name, array in self._arrays.items():
                 self._carried[name].copy_(array)
@@ -116,6 +115,7 @@ class TensorRollout(Rollout):
         steps = {k: x[1:] if k in self._carried else x[:-1] for k, x in buffers.items()}
         env.check_steps(steps)
         ended = steps["episode_start"].flatten().nonzero()[:, 0]
+        self._episodes = len(ended)
         totals = [steps[FINAL + name].take(ended).tolist() for name in ("total_reward", "age")]
         self._context.tally.add_episode_totals(*totals)
         self._value_last_observations(steps)

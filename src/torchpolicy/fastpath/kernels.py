@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchpolicy.fastpath.numpy_kernels import Step, in_numpy
+from torchpolicy.fastpath.recording import map_tensors
 
 Call = tuple[Any, ...]  # an operator, its arguments, its keywords and its result
 
@@ -73,7 +73,7 @@ def _agrees(
     """Python's bindings mostly, but not always, take an operator's arguments."""
     first, second = args, direct_args
     if mutates(op):  # only then on copies: an argument may be a whole dataset
-        first, second = (tree_map_only(Tensor, torch.clone, each) for each in (first, second))
+        first, second = (map_tensors(torch.clone, each) for each in (first, second))
     actual = torch.empty_like(result) if out else second[0]
     try:
         function(*second, **kwargs, **({out: actual} if out else {}))
@@ -92,7 +92,9 @@ def is_random(op: Any) -> bool:
 
 
 def tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    found: list[Tensor] = []
+    map_tensors(found.append, tree)
+    return found
 
 
 def storages(tree: Any) -> set[int]:

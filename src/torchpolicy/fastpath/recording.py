@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchpolicy.fastpath.rewrites import Rewrites
@@ -19,12 +18,12 @@ from torchpolicy.fastpath.rewrites import Rewrites
 
 def record(
     function: Callable[[], Iterable[Tensor]], rewrites: Rewrites
-) -> tuple[fx.GraphModule, list[Tensor]]:
+) -> tuple[fx.Graph, list[Tensor]]:
     """The graph, and its arguments: the tensors that the function used but did not make."""
     with _Recorder(rewrites) as recorder:
         outputs = list(function())
     recorder.graph.output([recorder.node_of(output) for output in outputs])
-    return fx.GraphModule(torch.nn.Module(), recorder.graph), recorder.arguments
+    return recorder.graph, recorder.arguments
 
 
 class _Recorder(TorchDispatchMode):
@@ -45,7 +44,7 @@ class _Recorder(TorchDispatchMode):
             with self:
                 if (result := self._rewrites[op](*args, **kwargs)) is not NotImplemented:
                     return result
-        node = self.graph.call_function(op, *tree_map_only(Tensor, self.node_of, (args, kwargs)))
+        node = self.graph.call_function(op, *map_tensors(self.node_of, (args, kwargs)))
         self._remember(result := op(*args, **kwargs), node)
         return result
 
@@ -58,12 +57,16 @@ class _Recorder(TorchDispatchMode):
         return node
 
     def _remember(self, value: Any, node: fx.Node) -> None:
-        node.meta["val"] = tree_map_only(Tensor, _outline, value)
+        node.meta["val"] = map_tensors(_outline, value)
         if isinstance(value, Tensor):
             self._nodes[value] = node
         elif isinstance(value, tuple | list):
             for index, each in enumerate(value):
                 self._remember(each, self.graph.call_function(operator.getitem, (node, index)))
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return fx.node.map_aggregate(tree, lambda x: function(x) if isinstance(x, Tensor) else x)
 
 
 def _outline(tensor: Tensor) -> Tensor:

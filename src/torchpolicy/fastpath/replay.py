@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_map_only
 
 from torchpolicy.fastpath.kernels import Call, is_random, mutates, steps_for, storages, tensors
 from torchpolicy.fastpath.numpy_kernels import Step
+from torchpolicy.fastpath.recording import map_tensors
 from torchpolicy.fastpath.tracing import Trace, UntraceableError
 
 # Nothing is freed between operations, and past this size dispatch no longer matters.
@@ -24,7 +24,7 @@ _IN_PLACE = ("tanh", "relu", "tanh_backward", "threshold_backward", "silu_backwa
 
 
 def fits(trace: Trace) -> bool:
-    operations = [node for node in trace.graph.graph.nodes if node.op == "call_function"]
+    operations = [node for node in trace.graph.nodes if node.op == "call_function"]
     fresh = [node for node in operations if not getattr(node.target, "is_view", True)]
     fresh = [node for node in fresh if not mutates(node.target)]
     return sum(t.nbytes for node in fresh for t in tensors(node.meta.get("val"))) <= MAX_BYTES
@@ -35,7 +35,7 @@ def replay(trace: Trace, exact: bool) -> tuple[Step, list[Tensor]]:
     values: dict[fx.Node, Any] = {}
     arguments = iter(trace.arguments)
     calls = []
-    for node in trace.graph.graph.nodes:
+    for node in trace.graph.nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "placeholder":
             values[node] = next(arguments)
@@ -98,7 +98,7 @@ def _sharing_memory(calls: list[Call], outputs: list[Tensor]) -> Iterator[Call]:
             if shares and own.data_ptr() not in kept | storages((args, kwargs)):
                 free = spare[own.nbytes()]
                 homes[own.data_ptr()] = free.pop() if free else own
-        yield op, *tree_map_only(Tensor, rehoused, (args, kwargs, result))
+        yield op, *map_tensors(rehoused, (args, kwargs, result))
         for address, home in homes.items():
             if last_use[address] == index:
                 spare[home.nbytes()].append(home)

@@ -29,7 +29,7 @@ class UntraceableError(Exception):
 
 
 class Trace(NamedTuple):
-    graph: fx.GraphModule
+    graph: fx.Graph
     arguments: list[Tensor]  # the module's and the caller's own tensors, so changes to them count
 
 
@@ -81,7 +81,7 @@ def _results(outputs: Tensors) -> list[Tensor]:
 
 def _trace_with_fake_tensors(
     function: Function, module: nn.Module, inputs: Tensors, rewrites: Rewrites
-) -> tuple[fx.GraphModule, list[Tensor]]:
+) -> tuple[fx.Graph, list[Tensor]]:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     bound = _Bound(module, function)
@@ -111,37 +111,44 @@ def _trace_with_fake_tensors(
                 vars(child).update(saved)
             branches = "data-dependent expression" in (reason := first_line(error))
             raise UntraceableError(_READS_A_VALUE if branches else reason) from error
-    return graph, arguments
+    return _without_constants(graph, arguments)
 
 
 def _identities(module: nn.Module) -> list[int]:
     return [id(value) for child in module.modules() for value in vars(child).values()]
 
 
-def _pruned(graph: fx.GraphModule, arguments: list[Tensor]) -> Trace:
-    """Drops what no output needs, such as the critic when acting."""
-    for node in graph.graph.find_nodes(op="get_attr"):  # as arguments, they need no new build
-        if not isinstance(constant := getattr(graph, str(node.target)), Tensor):
+def _without_constants(
+    module: fx.GraphModule, arguments: list[Tensor]
+) -> tuple[fx.Graph, list[Tensor]]:
+    """As arguments, they need no new build."""
+    graph = module.graph
+    for node in graph.find_nodes(op="get_attr"):
+        if not isinstance(constant := getattr(module, str(node.target)), Tensor):
             raise UntraceableError(f"it uses a {type(constant).__name__}")
-        with graph.graph.inserting_before(None):
-            node.replace_all_uses_with(argument := graph.graph.placeholder(node.name))
+        with graph.inserting_before(None):
+            node.replace_all_uses_with(argument := graph.placeholder(node.name))
         argument.meta, arguments = node.meta, [constant, *arguments]
-        graph.graph.erase_node(node)
-    for node in graph.graph.nodes:
+        graph.erase_node(node)
+    return graph, arguments
+
+
+def _pruned(graph: fx.Graph, arguments: list[Tensor]) -> Trace:
+    """Drops what no output needs, such as the critic when acting."""
+    for node in graph.nodes:
         if _depends_on_data(node):
             raise UntraceableError(_READS_A_VALUE)
         # These take only a shape from their first argument, so they are constants.
         if node.target in _FILLS and (like := node.meta["val"]).is_contiguous():
             node.target, node.args = aten.full.default, (list(like.shape), _FILLS[node.target])
             node.kwargs = {"dtype": like.dtype, "device": "cpu" if like.is_meta else like.device}
-    graph.graph.eliminate_dead_code(_has_effect)
+    graph.eliminate_dead_code(_has_effect)
     used = []
-    for node, tensor in zip(graph.graph.find_nodes(op="placeholder"), arguments, strict=True):
+    for node, tensor in zip(graph.find_nodes(op="placeholder"), arguments, strict=True):
         if node.users:
             used.append(tensor.detach())
         else:
-            graph.graph.erase_node(node)
-    graph.recompile()
+            graph.erase_node(node)
     return Trace(graph, used)
 
 

@@ -1,5 +1,6 @@
 """The only update: one flat gradient, averaged across ranks, clipped, and given to an optimizer."""
 
+import math
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -17,6 +18,7 @@ from torchpolicy.processes.ranks import ALONE, Ranks
 from torchpolicy.runs.metrics import Tally
 from torchpolicy.spaces.leaves import Arrays, Tensors, as_tensors
 
+Rows = np.ndarray | Tensor | None  # a tensor only on a GPU
 _NONE: frozenset[str] = frozenset()
 
 
@@ -37,7 +39,7 @@ class Learner:
         updater: Updater,
         mode: Mode,
         batch: Tensors | None = None,
-        minibatches: Iterable[np.ndarray | None] = (),
+        minibatches: Iterable[Rows] = (),
         ranks: Ranks = ALONE,
         tally: Tally | None = None,
         every_group: bool = False,
@@ -85,17 +87,14 @@ class Learner:
         self.apply_and_log(gradient, timestep)
         return gradient
 
-    def gradient(
-        self,
-        timestep: int,
-        rows: np.ndarray | None = None,
-        share: float | None = None,
-    ) -> Gradient:
+    def gradient(self, timestep: int, rows: Rows = None, share: float | None = None) -> Gradient:
         """Of some rows of the batch, or all. It is a mean over the ranks, in which this one's
         `share` is an equal one unless it is given."""
         skipped = self.updater.skipped() if self._skips else _NONE
         inputs, program, tags = self._program(rows, skipped)
-        if rows is not None:
+        if isinstance(rows, Tensor):
+            program.inputs["rows"].copy_(rows)
+        elif rows is not None:
             inputs["rows"][...] = rows
         if self.objective.varies:
             for name, array in self._inputs_at(timestep, rows).items():
@@ -127,20 +126,23 @@ class Learner:
         if self._tally is not None:
             self._tally.add((*gradient.tags, "grad/global_norm"), [*gradient.statistics, norm])
 
-    def _inputs_at(self, timestep: int, rows: np.ndarray | None) -> Arrays:
-        count = len(next(iter(self._batch.values()))) if rows is None else rows.size
+    def _inputs_at(self, timestep: int, rows: Rows) -> Arrays:
+        count = len(next(iter(self._batch.values()))) if rows is None else math.prod(rows.shape)
         update = self.updates * self._ranks.size + self._ranks.rank
         return self.objective.inputs_at(timestep, update, count)
 
     def _program(
-        self, rows: np.ndarray | None, skipped: frozenset[str]
+        self, rows: Rows, skipped: frozenset[str]
     ) -> tuple[Arrays, Program, tuple[str, ...]]:
         key = None if rows is None else rows.shape, skipped
         if key not in self._programs:
             inputs = self._inputs_at(0, rows)
-            inputs |= {} if rows is None else {"rows": np.array(rows, np.int64)}
+            if isinstance(rows, np.ndarray):
+                inputs["rows"] = np.array(rows, np.int64)
             function = partial(self.objective, skipped=skipped)
             bound = self._batch | as_tensors(inputs)
+            if isinstance(rows, Tensor):
+                bound["rows"] = rows.clone()
             program = Program(function, self.objective.module, bound, self._mode)
             self._programs[key] = inputs, program, self._tags(skipped)
         return self._programs[key]

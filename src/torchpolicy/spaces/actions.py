@@ -13,6 +13,7 @@ from torchpolicy.spaces.distributions import (
     BoxDistribution,
     Categorical,
     Distribution,
+    Gaussian,
 )
 from torchpolicy.spaces.leaves import Arrays, Leaves, Tensors
 
@@ -53,6 +54,16 @@ class ActionDistribution(nn.Module):
             f"noise{suffix}": part.noise(rng, shape).astype(np.float32)
             for suffix, part in self._parts.items()
         }
+
+    def redraw(self, tensors: Tensors) -> bool:
+        """Puts new `noise` in place, from torch's generator. False if a part has no such way."""
+        if known := all(type(part) in (Categorical, Gaussian) for part in self.parts):
+            for suffix, part in self._parts.items():
+                if isinstance(part, Gaussian):
+                    tensors[f"noise{suffix}"].normal_()
+                else:
+                    tensors[f"noise{suffix}"].exponential_().log_().neg_()  # Gumbel
+        return known
 
     def choose(self, outputs: Tensor, inputs: Mapping[str, Tensor]) -> Tensors:
         """Samples if `inputs` holds noise, and otherwise takes the most likely action."""

@@ -85,7 +85,7 @@ def make_algorithm(
     if saved:
         setup.steps = saved["training"]["record"]["steps"]
         setup.saved = saved["training"]["algorithm"]
-        if not ranks.were_saved_in(saved["training"]["algorithm"]):
+        if not ranks.were_saved_in(setup.saved):
             setup.stream += (setup.steps,)  # new episodes, which must not repeat the first ones
     use_threads(plan.threads(policy, config.settings.workload(config), ranks.workers))
     ranks.configure(setup.device, config.rank_timeout)
