@@ -29,7 +29,7 @@ def train(train, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "example",
-    [RND, *(pytest.param(x, marks=pytest.mark.learning) for x in (HEAD, ELITE))],
+    [RND, *(pytest.param(x, marks=pytest.mark.slow) for x in (HEAD, ELITE))],
     ids=["rnd", "head", "algorithm"],
 )
 def test_each_compiles_and_resumes_exactly(train, tmp_path, example):
@@ -71,7 +71,7 @@ def first_goal(logged):
     return next((step for step, length in logged["episode/length"] if length < 200), 32768)
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_distillation_finds_the_goal_before_ppo_and_logs_the_envs_returns(train):
     options = "env.id=MountainCar-v0", "total_steps=24576", "log_every=2048", "schedule=constant"
     curious, plain = (

@@ -13,7 +13,7 @@ from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpecManager
 from nbclient import NotebookClient
 
-pytestmark = [pytest.mark.learning, pytest.mark.xdist_group("tutorial")]  # one kernel for all
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("tutorial")]  # one kernel for all
 
 BLOCKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
 

@@ -132,6 +132,7 @@ def test_ppos_rollouts_follow_the_length_of_the_run(overrides, length):
             "loss=a2c env.id=Pendulum-v1 loss.gamma=0.9 loss.normalize_advantages=false",
             (0.9, False, 0),
         ),
+        ("loss=ppo env.id=Hopper-v5", (0.99, True, -0.2)),
         ("loss=ppo env.id=HalfCheetah-v5", (0.99, True, -0.9)),
         ("loss=ppo env.id=HalfCheetah-v5 model.init_log_std=0", (0.99, True, 0)),
     ],

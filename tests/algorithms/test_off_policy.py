@@ -69,7 +69,7 @@ def test_the_units_of_rewards_and_observations_change_nothing(train, options):
     assert all(np.allclose(x, second[k], atol=1e-4) for k, x in first.items() if "model." in k)
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_dqn_learns_cartpole_and_sac_pendulum(train):
     run = train("loss=dqn", "total_steps=10000", "eval.episodes=10")
     assert result_of(run)["eval_return_mean"] > 150
@@ -294,7 +294,7 @@ def test_hindsight_scales_for_the_goals_and_rewards_that_it_gives(train):
     assert normalizers["returns"].scale == pytest.approx(4 / 50)
 
 
-@pytest.mark.learning
+@pytest.mark.slow
 def test_hindsight_flips_bits_where_dqn_alone_does_not(train):
     options = "loss=dqn", "total_steps=12000", "eval.episodes=50", "minibatch_size=64"
     runs = [train(*options, f"replay.hindsight={x}", env=lambda: Bits(11)) for x in ("auto", 0)]

@@ -1,4 +1,7 @@
+import time
+
 import gymnasium as gym
+import mujoco
 import numpy as np
 import pytest
 from helpers import RAW, collect, configure, result_of
@@ -107,3 +110,18 @@ def test_evaluation_stays_on_gymnasium(train, backend, capsys):
     assert ours["eval_return_mean"] == theirs["eval_return_mean"]
     torchpolicy.train([f"resume={runs[0]}", "total_steps=300"])
     assert ("not exact" in capsys.readouterr().out) == (backend == "envpool")
+
+
+def test_mujocos_profiler_is_off_unless_the_user_has_set_a_clock():
+    def step():
+        envs = opened("env.id=Hopper-v5", count=1)
+        envs.step([np.ones((1, 3), np.float32)])
+        return envs.frame["obs"].tolist(), envs.envs[0].unwrapped.data.timer[0].duration
+
+    obs, seconds = step()
+    mujoco.set_mjcb_time(time.perf_counter)
+    try:
+        same_obs, users_seconds = step()
+    finally:
+        mujoco.set_mjcb_time(None)
+    assert obs == same_obs and seconds == 0 < users_seconds

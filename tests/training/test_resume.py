@@ -108,6 +108,12 @@ def test_a3c_continues_from_the_same_learner_state(train):
     assert policy.network.normalizers["obs"].count == result["env_steps"]
 
 
+def test_a_key_with_no_effect_is_refused_on_a_resume_too(train):
+    run = train("loss=dqn", "total_steps=20", "compile=false")
+    with pytest.raises(UserError, match=r"data\.share has no effect without data\.source"):
+        torchpolicy.train([f"resume={run}", "total_steps=40", "data.share=0.2"])
+
+
 def test_each_override_is_applied_or_refused_by_name(train):
     run = train(*PPO)
     for override in (

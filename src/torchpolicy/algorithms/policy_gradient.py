@@ -14,7 +14,7 @@ from torchpolicy.errors import UserError
 from torchpolicy.spaces.observations import is_image
 
 CAUTIOUS_RATE = 3e-4  # a higher one can kill a CNN's units, or undo what a policy has learned
-LEAST_FIRST_STD = 0.35
+LEAST_FIRST_STD, SUM_OF_FIRST_STDS = 0.35, 2.45
 SHORT_RUN = 200_000  # steps
 FEWEST_IMAGES = 1024  # in a rollout; a CNN would learn fewer by heart
 
@@ -52,11 +52,12 @@ def _can_weigh_bounds(values: dict[str, Any]) -> bool:
 
 
 def _for_continuous(size: int) -> dict[str, Any]:
+    # Little noise settles on the first way that it finds, but much in many actions fells a body.
+    std = min(max(SUM_OF_FIRST_STDS / size, LEAST_FIRST_STD), 1)
     return {
         "loss.gamma": 0.99,
         # A discrete policy that has solved its task would be unsettled by noise that is scaled up.
         "loss.normalize_advantages": True,
         "model.activation": "tanh",
-        # Noise of the same length for any number of actions: more throws a body over.
-        "model.init_log_std": round(math.log(max(size**-0.5, LEAST_FIRST_STD)), 2),
+        "model.init_log_std": round(math.log(std), 2),
     }

@@ -1,5 +1,6 @@
 """Makes one env from an id or a function, in whichever process calls it."""
 
+import ctypes
 import dataclasses
 import importlib
 import platform
@@ -49,6 +50,8 @@ class EnvFactory:
                 env = _wrapped(env, wrap)
         if is_stock(type(env.unwrapped)):
             self.remember(type(env.unwrapped))
+        if type(env.unwrapped).__module__.startswith("gymnasium.envs.mujoco"):
+            _stop_mujocos_profiler()
         _refuse_normalizers(env)
         return env
 
@@ -62,6 +65,16 @@ class EnvFactory:
         for kind, values in self.class_values.items():
             for name, value in values.items():
                 setattr(kind, name, value)
+
+
+def _stop_mujocos_profiler() -> None:
+    """It reads the clock at each stage of a step, which takes up to a third of a small body's.
+    The library's default is to have no timer, but its Python binding cannot remove its own."""
+    import mujoco
+
+    if mujoco.get_mjcb_time() is None:  # otherwise the user has set one
+        library = ctypes.CDLL(mujoco._functions.__file__)
+        ctypes.c_void_p.in_dll(library, "mjcb_time").value = None
 
 
 def _is_setting(value: Any) -> bool:
