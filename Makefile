@@ -1,9 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := atari,data,envpool,export,minari,mlflow,mujoco,ray,sweeps,video,wandb,test
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+EXTRAS := atari,box2d,data,envpool,export,minari,mlflow,mujoco,ray,sweeps,video,wandb,test
+OPTIONS := --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install $(OPTIONS)
+# It takes half of pip's time over the extras.
+UV := $(BIN)/uv pip install --python $(BIN)/python --system-certs $(OPTIONS)
+export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: train test setup benchmark .box2d .packages
+.PHONY: train test setup benchmark .mypy .pytest
 
 train: .venv/.core
 	$(BIN)/python train.py $(ARGS)
@@ -12,7 +16,12 @@ test: .venv/.extras
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
-	$(BIN)/mypy --num-workers 2
+	$(MAKE) --jobs 2 --no-print-directory .mypy .pytest
+
+.mypy:
+	$(BIN)/mypy
+
+.pytest:
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 setup: .venv/.extras
@@ -24,19 +33,12 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.core: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable .
+	$(PIP) --editable .
 	touch $@
 
-.venv/.extras: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) swig setuptools
-	$(MAKE) --jobs 2 --no-print-directory .box2d .packages
-	touch $@ .venv/.core
-
-# It has no wheel, and its build needs swig without saying so.
-.box2d:
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-deps --no-build-isolation box2d-py
-
 # Hydra's Ray launcher asks for a cloudpickle that crashes this Python, and works with the newest.
-.packages:
-	$(INSTALL) --editable '.[$(EXTRAS)]'
-	$(INSTALL) --no-deps hydra-ray-launcher
+.venv/.extras: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) uv
+	$(UV) --editable '.[$(EXTRAS)]'
+	$(UV) --no-deps hydra-ray-launcher
+	touch $@ .venv/.core

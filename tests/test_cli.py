@@ -67,7 +67,7 @@ def test_a_signal_leaves_a_checkpoint_and_no_process(tmp_path, number, to_group,
         assert counted > 0
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_works_when_installed_outside_the_checkout(tmp_path, source):
     copy, site, pip = tmp_path / "copy", tmp_path / "site", [sys.executable, "-m", "pip", "-q"]
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "outputs", "__pycache__"))

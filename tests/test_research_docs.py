@@ -27,11 +27,8 @@ def train(train, tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize(
-    "example",
-    [RND, *(pytest.param(x, marks=pytest.mark.slow) for x in (HEAD, ELITE))],
-    ids=["rnd", "head", "algorithm"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("example", [RND, HEAD, ELITE], ids=["rnd", "head", "algorithm"])
 def test_each_compiles_and_resumes_exactly(train, tmp_path, example):
     options = [*example, "compile=true", "rollout_length=16", "total_steps=1024"]
     options.append("+hooks._target_=toys.SignalAt")

@@ -31,6 +31,7 @@ ODD = {"odd/return (50%)": 1.0, "/odd//../path/": 2.0, "odd/nan": float("nan")}
 ODD_IN_MLFLOW = {"odd/return (50%)": "odd/return _50__", "/odd//../path/": "_/odd/_/_/path/_"}
 
 
+@pytest.mark.slow
 def test_the_real_clients(tmp_path, monkeypatch):
     offline = ROOT / "tests/offline.py"
     if command("-c", "", program=[offline], cwd=tmp_path)[0]:

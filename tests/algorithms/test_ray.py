@@ -28,13 +28,8 @@ def train_offline(tmp_path):
 
 def test_a_lost_worker_is_replaced_and_training_goes_on(train_offline, tmp_path):
     env = "env.id=toys:KilledOnce-v0", f"+env.kwargs.marker={tmp_path}/marker", "env.num_envs=2"
-    twice = (
-        "-m",
-        "seed=0,1",
-        "total_steps=320",
-        "rollout_length=16",
-        "hydra.sweep.dir=s",
-    )  # Ray starts again
+    # Ray starts again for the second job.
+    twice = "-m", "seed=0,1", "total_steps=320", "rollout_length=16", "hydra.sweep.dir=s"
     output = train_offline("engine=ray", "workers=1", *env, *twice)
     result = result_of(run := tmp_path / "s/0_seed-0")
     assert result_of(tmp_path / "s/1_seed-1")["workers_replaced"] == 0
@@ -45,6 +40,7 @@ def test_a_lost_worker_is_replaced_and_training_goes_on(train_offline, tmp_path)
     assert (tmp_path / "marker").read_text() == str(tmp_path)  # the user's home, not Ray's
 
 
+@pytest.mark.slow
 def test_a_callback_reaches_the_actors_envs(train_offline, tmp_path):
     moves = "env.id=levels:Level-v0", "callbacks=[{_target_:levels.Curriculum}]", "eval.every=512"
     train_offline("engine=ray", "workers=1", *moves, "total_steps=1536", "hydra.run.dir=run")
@@ -52,6 +48,7 @@ def test_a_callback_reaches_the_actors_envs(train_offline, tmp_path):
     assert (returns[0], returns[-1]) == (4, 12)
 
 
+@pytest.mark.slow
 def test_the_ray_launcher_runs_a_sweep(train_offline, tmp_path):
     sweep = "-m", "hydra/launcher=ray", "+hydra.launcher.ray.init.num_cpus=1", "hydra.sweep.dir=s"
     train_offline(*sweep, "loss=a2c", "seed=3,4", "total_steps=100", "env.id=toys:Counter-v0")

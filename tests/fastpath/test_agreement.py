@@ -200,6 +200,7 @@ def test_an_option_that_inductor_has_lost_leaves_the_traced_mode(monkeypatch):
     assert bound.mode == Mode.REPLAY
 
 
+@pytest.mark.slow
 def test_a_library_that_was_cut_short_is_rebuilt(tmp_path, monkeypatch):
     def build(cache):
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache))

@@ -34,7 +34,8 @@ def inputs_for(policy, seed):
 @pytest.mark.parametrize(
     ("case", "mode"),
     [(case, Mode.REPLAY) for case in CASES]
-    + [(case, Mode.COMPILE) for case in ("ppo", "lstm", "dropout")],
+    + [(case, Mode.COMPILE) for case in ("ppo", "dropout")]
+    + [pytest.param("lstm", Mode.COMPILE, marks=pytest.mark.slow)],
 )
 def test_gives_eagers_gradients_as_weights_data_and_coefficients_change(case, mode):
     overrides, kwargs = CASES[case]

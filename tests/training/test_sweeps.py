@@ -42,6 +42,7 @@ def test_a_sweep_outlives_failures_and_its_jobs_are_ordinary_runs(tmp_path, trai
     assert len(list(jobs[0].parent.glob("report/curves-*.png"))) == 2
 
 
+@pytest.mark.slow
 def test_joblib_jobs_start_workers_honour_threads_and_save_when_stopped(tmp_path):
     (folder := tmp_path / "streams").mkdir()
     sweep = "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1,2", "threads=3"
