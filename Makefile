@@ -38,7 +38,7 @@ $(BIN)/python:
 
 # Hydra's Ray launcher asks for a cloudpickle that crashes this Python, and works with the newest.
 .venv/.extras: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) uv
+	$(PIP) 'uv>=0.14'
 	$(UV) --editable '.[$(EXTRAS)]'
 	$(UV) --no-deps hydra-ray-launcher
 	touch $@ .venv/.core

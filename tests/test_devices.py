@@ -103,8 +103,17 @@ def test_a_large_rollout_draws_new_numbers_on_the_gpu(gpu, env, mean, std):
         shares = (starts - low) / (high - low)
         assert (shares.mean(), shares.var()) == pytest.approx((1 / 2, 1 / 12), abs=0.02)
         assert (starts[0] != starts[1]).mean() > 0.99
+        assert len(np.unique(starts[-1], axis=0)) == 4096  # for episodes that all end at once
         assert sorted(order) == [*range(32_768)]
     assert all((x != y).mean() > 0.99 for x, y in zip(*draws[1:], strict=True))
+
+
+def test_a_large_rollout_on_the_gpu_resumes_with_the_same_draws(gpu, train, monkeypatch):
+    monkeypatch.setattr("torchpolicy.devices.MOST_ROWS_DRAWN_ON_HOST", 64)
+    options = "loss=ppo", "env.num_envs=32", "rollout_length=8", "minibatch_size=100", "epochs=1"
+    options += "device=cuda", "compile=false", "schedule=constant", "optimizer.lr=0.01"
+    whole, stopped = (train(*options, f"total_steps={steps}") for steps in (1024, 512))
+    assert_close(torchpolicy.train([f"resume={stopped}", "total_steps=1024"]), whole)
 
 
 @pytest.mark.parametrize("model", ["auto", "gru"])

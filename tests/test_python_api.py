@@ -176,3 +176,9 @@ def test_a_controller_is_recorded_and_cloned(train, env):
     assert data.actions[""].tolist() == [agent(obs) for obs in data.observations[""]]
     clone = train("loss=bc", "data.source=mine/rule-v0")
     assert (result_of(clone)["eval_return_mean"] is None) == (env is Level)
+
+
+def test_an_infinite_argument_reaches_the_env_and_its_checkpoint(train):
+    run = train("loss=a2c", "env.id=MountainCar-v0", "+env.kwargs.goal_velocity=-inf")
+    torchpolicy.train([f"resume={run}", "total_steps=400"])
+    assert torchpolicy.load(run).config.env.kwargs == {"goal_velocity": -np.inf}

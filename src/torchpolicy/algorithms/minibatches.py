@@ -91,7 +91,7 @@ class Minibatches:
         self._parts = near_equal_parts(self._shuffled, size)
         self._rows: list[Rows] = [*self._parts]
         self._shares: list[float | None] = [None] * len(self._parts)
-        self._on_device: Tensor | None = None  # in place of `_shuffled`
+        self._on_device: tuple[Tensor, Tensor] | None = None  # `_units` and `_shuffled`
         device = rollout.batch["logits"].device
         if self._ranks.workers > 1:
             for index, part in enumerate(self._parts):
@@ -100,8 +100,9 @@ class Minibatches:
         elif self._parts[0].shape == (rollout.size,):
             self._rows = [None]
         elif self._ranks.size == 1 and draws_on(device, rollout.size):
-            self._on_device = torch.from_numpy(self._shuffled).to(device)
-            self._rows = [*self._on_device.split([*map(len, self._parts)])]
+            units = torch.tensor(self._units, device=device)
+            self._on_device = units, (shuffled := units.clone())
+            self._rows = [*shuffled.split([*map(len, self._parts)])]
         self._batch = dict(rollout.batch)
         if self._ranks.size > 1 and policy.config.loss.options.get("normalize_advantages"):
             self._batch["advantage_moments"] = torch.ones(2, dtype=torch.float32)
@@ -142,10 +143,11 @@ class Minibatches:
 
     def _shuffle(self) -> None:
         """In place, since the minibatches' rows are views."""
-        if (units := self._on_device) is None:
+        if self._on_device is None:
             self._shuffled[...] = self.rng.permutation(self._units)
         else:
-            units.copy_(units[torch.randperm(len(units), device=units.device)])
+            units, shuffled = self._on_device
+            shuffled.copy_(units[torch.randperm(len(units), device=units.device)])
 
     def _advantage_moments(self) -> Tensor:
         """The mean and deviation of each minibatch, over all the ranks' parts of it."""

@@ -158,10 +158,8 @@ def _refuse_beside(argument: str, section: str, typed: set[str]) -> None:
 def refuse_unused(values: dict[str, Any], typed: set[str]) -> None:
     algorithm = algorithm_named(name := values["loss"].get("algorithm"))
     if keys := sorted(typed & {*algorithm.Settings.unused}):
-        length = algorithm.Settings.length
-        raise UserError(
-            f"{keys[0]} has no effect with loss={name}, whose length is `{length}`. Remove it."
-        )
+        why = f", whose length is `{algorithm.Settings.length}`" * (keys[0] == "total_steps")
+        raise UserError(f"{keys[0]} has no effect with loss={name}{why}. Remove it.")
     # A sweep may type null for some of its jobs.
     lacks_data = flatten(values).get("data.source", "") is None and "data.source" not in typed
     keys = sorted(key for key in typed if key.startswith("data."))

@@ -56,7 +56,11 @@ SAMPLING, ACTOR_CRITIC = "torchpolicy.exploration.sample", "torchpolicy.models.A
 
 class Section(BaseModel):
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        ser_json_inf_nan="constants",  # or an argument for a user's code would become None
     )
 
 

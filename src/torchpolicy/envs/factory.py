@@ -5,7 +5,7 @@ import dataclasses
 import importlib
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -73,8 +73,9 @@ def _stop_mujocos_profiler() -> None:
     import mujoco
 
     if mujoco.get_mjcb_time() is None:  # otherwise the user has set one
-        library = ctypes.CDLL(mujoco._functions.__file__)
-        ctypes.c_void_p.in_dll(library, "mjcb_time").value = None
+        with suppress(AttributeError, ValueError):  # another version then runs as it is
+            library = ctypes.CDLL(mujoco._functions.__file__)
+            ctypes.c_void_p.in_dll(library, "mjcb_time").value = None
 
 
 def _is_setting(value: Any) -> bool:

@@ -2,45 +2,36 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from torchpolicy.devices import MOST_ROWS_DRAWN_ON_HOST, draws_on
+from torchpolicy.devices import draws_on
 from torchpolicy.envs.simulator import START
 from torchpolicy.envs.tensor import TensorEnvs
 from torchpolicy.spaces.actions import ActionDistribution
-from torchpolicy.spaces.leaves import Arrays, Tensors, as_tensors
-
-STARTS_FOR_EACH_EPISODE = 8  # then about one start in sixteen repeats another
+from torchpolicy.spaces.leaves import Tensors, as_tensors
 
 
 def redraw(
-    buffers: Tensors,
-    distribution: ActionDistribution,
-    env: TensorEnvs,
-    rng: np.random.Generator,
-    episodes: int,
+    buffers: Tensors, distribution: ActionDistribution, env: TensorEnvs, rng: np.random.Generator
 ) -> None:
-    """Fills the [steps, envs, ...] `buffers`. The last rollout ended so many `episodes`."""
+    """Fills the [steps, envs, ...] `buffers`."""
     simulator, length = env.simulator, len(next(iter(buffers.values())))
     rows = length * env.total
     is_large = draws_on(simulator.device, rows)
     drawn = {} if is_large and distribution.redraw(buffers) else distribution.noise(rng, rows)
     drawn |= simulator.noise(env.rng, rows)
-    # Any step may end an episode, but few do.
-    wanted = max(STARTS_FOR_EACH_EPISODE * episodes, MOST_ROWS_DRAWN_ON_HOST // 4)
-    if is_large and wanted < rows:
-        _scatter(simulator.first_states(env.rng, wanted, START), buffers)
+    if is_large and (count := _starts_needed(env.carried["age"], length)) < rows:
+        # Each step sees the pool from a place of its own, so no two envs start alike at once.
+        offsets = torch.from_numpy(env.rng.integers(count, size=(length, 1))).to(simulator.device)
+        places = (offsets + torch.arange(env.total, device=simulator.device)) % count
+        for name, pool in as_tensors(simulator.first_states(env.rng, count, START)).items():
+            buffers[name][...] = pool.to(simulator.device)[places]
     else:
         drawn |= simulator.first_states(env.rng, rows, START)
     for name, tensor in as_tensors(drawn).items():
         buffers[name][...] = tensor.unflatten(0, (length, -1))[:, env.part]
 
 
-def _scatter(starts: Arrays, buffers: Tensors) -> None:
-    """Gives each step one of the `starts`, at random."""
-    picks: Tensor | None = None
-    for name, pool in as_tensors(starts).items():
-        buffer = buffers[name]
-        if picks is None:
-            picks = torch.randint(len(pool), buffer.shape[:2], device=buffer.device)
-        buffer[...] = pool.to(buffer.device)[picks]
+def _starts_needed(ages: np.ndarray, length: int) -> int:
+    """Any step may end an episode, but few do. This allows for one in every env, and for more
+    that are all as short as the present ones are so far."""
+    return len(ages) + int((length / (ages + 1)).sum())

@@ -49,7 +49,6 @@ class TensorRollout(Rollout):
         super().__init__(context, env, self._wiring, columns | drawn, seed)
         for name, tensor in drawn.items():  # legal values, for the trial runs
             self._buffers[name][:] = tensor
-        self._episodes = self.size  # that the last rollout ended, or the most that the first can
 
         cursor = torch.zeros(1, dtype=torch.int64, device=device)
         inputs = {_BUFFER + name: buffer for name, buffer in self._buffers.items()}
@@ -97,7 +96,7 @@ class TensorRollout(Rollout):
     def _fill(self) -> bool:
         env, buffers, apart = self.env, self._buffers, self._policy.device != CPU
         drawn = {name: buffers[name][:-1] for name in self._drawn}
-        redraw(drawn, self._policy.network.distribution, env, self.rng, self._episodes)
+        redraw(drawn, self._policy.network.distribution, env, self.rng)
         if apart:
             for name, array in self._arrays.items():
                 self._carried[name].copy_(array)
@@ -115,7 +114,6 @@ class TensorRollout(Rollout):
         steps = {k: x[1:] if k in self._carried else x[:-1] for k, x in buffers.items()}
         env.check_steps(steps)
         ended = steps["episode_start"].flatten().nonzero()[:, 0]
-        self._episodes = len(ended)
         totals = [steps[FINAL + name].take(ended).tolist() for name in ("total_reward", "age")]
         self._context.tally.add_episode_totals(*totals)
         self._value_last_observations(steps)
