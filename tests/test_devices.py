@@ -76,11 +76,9 @@ def test_training_on_the_gpu_matches_the_cpu_and_checkpoints_move(gpu, train, ov
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_graphs_train_as_eager_mode_does(train):
     options = "loss=ppo", "env.backend=tensor", "device=cuda", "total_steps=2048", "epochs=2"
-    runs = [train(*options, f"compile={choice}") for choice in ("false", "auto", "true")]
-    assert [result_of(run)["update_mode"] for run in runs] == ["eager", "traced", "compiled"]
-    for run in runs[1:]:
-        assert "eagerly" not in (run / "train.log").read_text()
-        assert_close(run, runs[0])
+    runs = [train(*options, f"compile={choice}") for choice in ("auto", "false")]
+    assert [result_of(run)["update_mode"] for run in runs] == ["traced", "eager"]
+    assert_close(*runs)
 
 
 @pytest.mark.parametrize(

@@ -73,15 +73,14 @@ def gpu(options: argparse.Namespace) -> None:
     if measured([sys.executable, "-c", "import torch; print(torch.cuda.device_count())"])[0] == "0":
         print("Not measured: torch finds no GPU.")
         return
-    header("Workload", "All-JAX", "Traced", "Compiled")
+    header("Workload", "All-JAX", "CUDA graphs")
     for name, work in chosen(GPU_WORKLOADS, options.only).items():
         timed = *work.overrides("tensor"), *UNEVALUATED, "device=cuda", f"total_steps={work.steps}"
-        jax, short, long = [], [], []
+        jax, mine = [], []
         for _ in range(options.repeats):
             jax.append(peer("jax", name, work.steps, JAX_PLATFORMS="cuda"))
-            short.append(ours(*timed))
-            long.append(ours(*timed, "compile=true"))
-        row(name, spread(jax), *_against(jax, short, long))
+            mine.append(ours(*timed))
+        row(name, spread(jax), *_against(jax, mine))
 
 
 def backends(options: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from helpers import CHOICE, VECTOR, make_batch, make_policy, result_of, same, sample
 
 import torchpolicy
-from torchpolicy.fastpath import Mode, Program
+from torchpolicy.fastpath import Mode, Program, tracing
 from torchpolicy.policy.batches import BatchReader
 
 HYBRID = spaces.Dict(move=VECTOR, tool=spaces.MultiDiscrete([2, 3]))
@@ -102,3 +102,14 @@ def test_works_without_a_compiler(tmp_path):
     code, output = command(*arguments, cwd=tmp_path, program=TORCHPOLICY, **bare)
     assert code == 0, output
     assert result_of(tmp_path / "run")["update_mode"] == "traced"
+
+
+def test_the_graph_that_a_gpu_captures_gives_eagers_result():
+    policy = make_policy("model=gru")
+    inputs = inputs_for(policy, 0)
+    expected = policy.objective(inputs)
+    graph, arguments = tracing._pruned(
+        *tracing._trace_with_fake_tensors(policy.objective, policy.network, inputs, {})
+    )
+    results = torch.fx.GraphModule(torch.nn.Module(), graph)(*arguments)
+    torch.testing.assert_close(results, [*expected.values()])

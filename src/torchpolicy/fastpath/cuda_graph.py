@@ -8,19 +8,14 @@ from torch import Tensor, fx
 from torchpolicy.fastpath.tracing import Trace
 
 
-def unfused(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
-    """A function that runs the graph and leaves its results in `outputs`."""
+def capture(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
+    """A function that runs the graph and leaves its results in `outputs`. It never waits."""
     function = fx.GraphModule(torch.nn.Module(), trace.graph)
 
     def run() -> None:
         for target, result in zip(outputs, function(*trace.arguments), strict=True):
             target.copy_(result)
 
-    return run
-
-
-def capture(run: Callable[[], object]) -> Callable[[], object]:
-    """A function that does the same, and never waits."""
     # Libraries set themselves up in a first run, which must be on a stream of its own.
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())

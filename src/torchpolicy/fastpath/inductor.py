@@ -19,26 +19,27 @@ from torchpolicy.fastpath.tracing import Trace
 log = logging.getLogger(__name__)
 aten = torch.ops.aten
 
-_COMPILING = "Compiling a graph. Later runs will find it in the cache."
 _OPTIONS = {
     "cpp_wrapper": True,  # the calls between kernels are C++ too
     "cpp.use_decompose_tanh": True,  # through exp: four times as fast, and within 2e-7
     "cpp.enable_floating_point_contract_flag": "fast",  # a * b + c is one instruction
     "cpp.vec_isa_ok": True,  # skips ten seconds of trial builds; a failure falls back anyway
     "cpp_cache_precompile_headers": False,  # they repay their cost only after many graphs
-}
-_ON_ANY_DEVICE = {
     "compile_threads": 1,  # no pool of helper processes
     "pattern_matcher": False,  # its patterns are for large models, and slow to set up
     "size_asserts": False,  # a program's tensors never change shape
     "fallback_random": True,  # dropout draws what it draws in eager mode
 }
-_OPTIONS |= _ON_ANY_DEVICE
 
 
 def build(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
     """A function that runs the graph and leaves its results in `outputs`."""
-    module, arguments = _prepared(trace), [*trace.arguments, *outputs]
+    graph, arguments = copy.deepcopy(trace.graph), [*trace.arguments, *outputs]
+    _write_outputs_in_place(graph)
+    make_fusible(graph)
+    for node in graph.nodes:
+        node.meta.clear()  # or Inductor would go by these rather than by the real arguments
+    module = fx.GraphModule(torch.nn.Module(), graph)
     path = libraries.path_for(module, arguments, _OPTIONS)
     if not libraries.is_whole(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,26 +53,6 @@ def build(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
     # Not through Inductor's wrappers, whose bookkeeping costs more than a small graph does.
     entry, handles = libraries.load(path), torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors
     return lambda: entry(handles(arguments))
-
-
-def build_for_gpu(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
-    """The same, as Triton kernels."""
-    from torch._inductor.compile_fx import compile_fx
-
-    log.info(_COMPILING)
-    arguments = [*trace.arguments, *outputs]
-    with torch.no_grad():
-        compiled: Any = compile_fx(_prepared(trace), arguments, config_patches=dict(_ON_ANY_DEVICE))
-    return lambda: compiled(*arguments)
-
-
-def _prepared(trace: Trace) -> fx.GraphModule:
-    graph = copy.deepcopy(trace.graph)
-    _write_outputs_in_place(graph)
-    make_fusible(graph)
-    for node in graph.nodes:
-        node.meta.clear()  # or Inductor would go by these rather than by the real arguments
-    return fx.GraphModule(torch.nn.Module(), graph)
 
 
 @contextmanager
@@ -97,7 +78,7 @@ def _compile(module: fx.GraphModule, arguments: list[Tensor]) -> tuple[Any, Any]
     from torch._functorch import config as functorch_config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    log.info(_COMPILING)
+    log.info("Compiling a graph. Later runs will find it in the cache.")
     built: list[tuple[Any, int]] = []
 
     def remember(module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:

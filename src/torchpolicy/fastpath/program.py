@@ -11,7 +11,7 @@ from torchpolicy.devices import CPU, moved
 from torchpolicy.errors import first_line
 from torchpolicy.fastpath import inductor
 from torchpolicy.fastpath.agreement import agree, undone
-from torchpolicy.fastpath.cuda_graph import capture, unfused
+from torchpolicy.fastpath.cuda_graph import capture
 from torchpolicy.fastpath.modes import Mode
 from torchpolicy.fastpath.replay import fits, replay
 from torchpolicy.fastpath.rewrites import rewrites
@@ -95,12 +95,9 @@ class Program:
                 rules = {} if exact else rewrites(replayed=mode == Mode.REPLAY)
                 traced = trace(self._function, self._module, self._bound, rules)
             with undone(self._changes(), device):
-                if mode == Mode.COMPILE and self._compile(traced):
-                    return
                 if device != CPU:
-                    self._fast = capture(unfused(traced, [*self.outputs.values()]))
-                    self.mode = Mode.REPLAY
-                elif fits(traced):
+                    self._fast, self.mode = capture(traced, [*self.outputs.values()]), Mode.REPLAY
+                elif not (mode == Mode.COMPILE and self._compile(traced)) and fits(traced):
                     self._fast, outputs = replay(traced, exact)
                     self.outputs = dict(zip(self.outputs, outputs, strict=True))
                     self.mode = Mode.REPLAY
@@ -108,12 +105,8 @@ class Program:
             self._give_up(f"this code cannot be traced: {first_line(error)}")
 
     def _compile(self, traced: Trace) -> bool:
-        outputs = list(self.outputs.values())
         try:
-            if self._device == CPU:
-                self._fast = inductor.build(traced, outputs)
-            else:
-                self._fast = capture(inductor.build_for_gpu(traced, outputs))
+            self._fast = inductor.build(traced, list(self.outputs.values()))
         except Exception as error:  # often, no compiler
             log.warning(
                 "Could not compile, so the trace is replayed instead: %s", first_line(error)
