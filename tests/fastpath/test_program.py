@@ -100,7 +100,7 @@ def test_works_without_a_compiler(tmp_path):
     arguments = "train", "loss=a2c", "total_steps=200", "compile=true", "hydra.run.dir=run"
     bare = {"CXX": "no-such-compiler", "PATH": "", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "c")}
     code, output = command(*arguments, cwd=tmp_path, program=TORCHPOLICY, **bare)
-    assert code == 0, output
+    assert code == 0 and "there is no C++ compiler no-such-compiler" in output, output
     assert result_of(tmp_path / "run")["update_mode"] == "traced"
 
 

@@ -2,7 +2,9 @@
 
 import copy
 import logging
+import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -42,6 +44,10 @@ def build(trace: Trace, outputs: list[Tensor]) -> Callable[[], object]:
     module = fx.GraphModule(torch.nn.Module(), graph)
     path = libraries.path_for(module, arguments, _OPTIONS)
     if not libraries.is_whole(path):
+        # Inductor would say so too, but only after seconds of imports and 200 MB.
+        compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+        if not shutil.which(compiler):
+            raise FileNotFoundError(f"there is no C++ compiler {compiler}. Install it, or set CXX.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # other processes may want the same one
             if not libraries.is_whole(path):
@@ -72,9 +78,6 @@ def _empty_cache(folder: Path) -> Iterator[None]:
 
 def _compile(module: fx.GraphModule, arguments: list[Tensor]) -> tuple[Any, Any]:
     """The compiled graph, and the function inside it if that needs only the same arguments."""
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    get_cpp_compiler()  # if there is none, this fails before the large imports and the lowering
     from torch._functorch import config as functorch_config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
