@@ -61,3 +61,12 @@ def test_mistakes_are_named(train, monkeypatch, methods, message):
     monkeypatch.setattr("toys.Mine", type("Mine", (A2C,), methods), raising=False)
     with pytest.raises(UserError, match=message):
         train("loss=a2c", "loss.algorithm=toys.Mine")
+
+
+def test_rows_may_be_a_tensor():
+    gradients = []
+    for rows in (np.arange(4), torch.arange(4)):
+        _, algorithm, _ = collect("compile=false")
+        learner = algorithm.learner_on(algorithm.rollout.batch, [rows])
+        gradients.append(learner.step(0, rows + 2).flat)
+    assert gradients[0].equal(gradients[1]) and gradients[0].any()

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchpolicy.devices import CPU
 from torchpolicy.errors import UserError
 from torchpolicy.fastpath import Mode, Program, Repeated
 from torchpolicy.policy.objective import Objective
@@ -18,7 +19,7 @@ from torchpolicy.processes.ranks import ALONE, Ranks
 from torchpolicy.runs.metrics import Tally
 from torchpolicy.spaces.leaves import Arrays, Tensors, as_tensors
 
-Rows = np.ndarray | Tensor | None  # a tensor only on a GPU
+Rows = np.ndarray | Tensor | None
 _NONE: frozenset[str] = frozenset()
 
 
@@ -137,12 +138,13 @@ class Learner:
         key = None if rows is None else rows.shape, skipped
         if key not in self._programs:
             inputs = self._inputs_at(0, rows)
-            if isinstance(rows, np.ndarray):
-                inputs["rows"] = np.array(rows, np.int64)
-            function = partial(self.objective, skipped=skipped)
-            bound = self._batch | as_tensors(inputs)
-            if isinstance(rows, Tensor):
+            bound = dict(self._batch)
+            if isinstance(rows, Tensor) and rows.device != CPU:
                 bound["rows"] = rows.clone()
+            elif rows is not None:
+                inputs["rows"] = np.asarray(rows).astype(np.int64)
+            bound |= as_tensors(inputs)
+            function = partial(self.objective, skipped=skipped)
             program = Program(function, self.objective.module, bound, self._mode)
             self._programs[key] = inputs, program, self._tags(skipped)
         return self._programs[key]
