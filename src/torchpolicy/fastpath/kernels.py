@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchpolicy.fastpath.numpy_kernels import Step, in_numpy
-from torchpolicy.fastpath.recording import map_tensors
+from torchpolicy.fastpath.recording import map_tensors, tensors
 
 Call = tuple[Any, ...]  # an operator, its arguments, its keywords and its result
 
@@ -89,12 +89,6 @@ def mutates(op: Any) -> bool:
 
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
-
-
-def tensors(tree: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, tree)
-    return found
 
 
 def storages(tree: Any) -> set[int]:

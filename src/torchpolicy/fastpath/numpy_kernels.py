@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from torchpolicy.fastpath.recording import tensors
 
 Step = Callable[[], object]
 
@@ -38,7 +39,7 @@ _DTYPES = (torch.float32, torch.float64, torch.int64, torch.bool)
 
 def in_numpy(name: str, args: Any, kwargs: Any, result: Tensor) -> list[Step] | None:
     """None where NumPy would be no quicker, or might give another result."""
-    operands = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+    operands = tensors(args)
     if not operands or any(x.dtype not in _DTYPES or not x.numel() for x in (result, *operands)):
         return None
     if name in ("mm", "bmm", "addmm", "baddbmm"):
@@ -97,7 +98,7 @@ def _reduction(name: str, source: Tensor, axes: Any, result: Tensor) -> list[Ste
 
 
 def _elementwise(name: str, args: Any, result: Tensor) -> list[Step] | None:
-    first = next(x for x in tree_leaves(args) if isinstance(x, Tensor))
+    first = tensors(args)[0]
     kinds = {torch.int64: Tensor | int, torch.bool: Tensor | bool}
     if not all(x is None or isinstance(x, kinds.get(first.dtype, Tensor | Real)) for x in args):
         return None

@@ -69,5 +69,11 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return fx.node.map_aggregate(tree, lambda x: function(x) if isinstance(x, Tensor) else x)
 
 
+def tensors(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, tree)
+    return found
+
+
 def _outline(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

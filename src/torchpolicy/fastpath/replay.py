@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from torchpolicy.fastpath.kernels import Call, is_random, mutates, steps_for, storages, tensors
+from torchpolicy.fastpath.kernels import Call, is_random, mutates, steps_for, storages
 from torchpolicy.fastpath.numpy_kernels import Step
-from torchpolicy.fastpath.recording import map_tensors
+from torchpolicy.fastpath.recording import map_tensors, tensors
 from torchpolicy.fastpath.tracing import Trace, UntraceableError
 
 # Nothing is freed between operations, and past this size dispatch no longer matters.
